@@ -1,0 +1,202 @@
+"""The UNet of DDPM (Ho et al., 2020)."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.nn import checks
+from diffuse_jax.nn.blocks import Attention, Design, Residual, double
+from diffuse_jax.nn.conv import Conv
+from diffuse_jax.nn.embedding import Embedding, Sinusoids
+from diffuse_jax.nn.layers import ACTIVATIONS, GroupNorm, widen
+
+
+class Level(nnx.Module):
+    """Residual blocks at one resolution, attention after some, and the way to the next level."""
+
+    def __init__(
+        self,
+        blocks: list[Residual],
+        attention: list[Attention],
+        resample: Conv | Residual | None = None,
+    ) -> None:
+        self.blocks = nnx.List(blocks)
+        self.attention = nnx.List(attention)
+        self.resample = resample
+
+
+def _down_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
+    before, width = design.channels[max(level - 1, 0)], design.channels[level]
+    inputs = [before] + [width] * (design.blocks - 1)
+    resample: Conv | Residual | None = None
+    if level < len(design.channels) - 1:
+        resample = (
+            Residual(design, width, width, resize="down", rngs=rngs)
+            if level in design.residual_down
+            else Conv(width, width, stride=2, padding=design.down_padding, rngs=rngs)
+        )
+    attends = level in design.attention_down
+    return Level(
+        [Residual(design, size, width, rngs=rngs) for size in inputs],
+        [Attention(design, width, design.groups, rngs) for _ in inputs if attends],
+        resample,
+    )
+
+
+def _middle_level(design: Design, rngs: nnx.Rngs) -> Level:
+    width, groups = design.channels[-1], design.middle_attention_groups
+    return Level(
+        [Residual(design, width, width, rngs=rngs) for _ in range(2)],
+        [Attention(design, width, groups, rngs)] if design.middle_attention else [],
+    )
+
+
+def _up_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
+    padded = (design.channels[0], *design.channels, design.channels[-1])
+    above, width, below = padded[level : level + 3]
+    # Each block also takes one skip connection; the last of them came from the level above.
+    inputs = [below + width] + [2 * width] * (design.blocks - 1) + [width + above]
+    resample: Conv | Residual | None = None
+    if level > 0:
+        resample = (
+            Residual(design, width, width, resize="up", rngs=rngs)
+            if level in design.residual_up
+            else Conv(width, width, rngs=rngs)
+        )
+    attends = level in design.attention_up
+    return Level(
+        [Residual(design, size, width, rngs=rngs) for size in inputs],
+        [Attention(design, width, design.groups, rngs) for _ in inputs if attends],
+        resample,
+    )
+
+
+class Backbone(nnx.Module):
+    """The UNet of any `Design`: the one under `UNet` and under imported weights."""
+
+    def __init__(self, design: Design, rngs: nnx.Rngs) -> None:
+        self.design, self.shape, self.classes = design, design.shape, design.classes
+        levels, width = range(len(design.channels)), design.channels[0]
+        self.embedding = Embedding(
+            design.sinusoids,
+            design.embedding_dim,
+            design.classes,
+            unlabelled=design.unlabelled,
+            rngs=rngs,
+        )
+        self.stem = Conv((*design.shape, 1)[2], width, rngs=rngs)
+        self.down = nnx.List([_down_level(design, level, rngs) for level in levels])
+        self.middle = _middle_level(design, rngs) if design.middle else None
+        self.up = nnx.List([_up_level(design, level, rngs) for level in levels])
+        self.norm = GroupNorm(width, design.groups, design.norm_eps)
+        self.head = Conv(width, design.out_channels, gain=0, rngs=rngs)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        t: jax.Array,
+        cond: jax.Array | None = None,
+        *,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        checks.check_batch(self.shape, x, t=t, cond=cond, key=key)
+        context = ACTIVATIONS[self.design.activation](self.embedding(t, cond))
+        h = x if x.ndim == 4 else x[..., None]
+        if self.design.centre_input:
+            h = 2 * h - 1
+        height, width = self.shape[:2]
+        multiple = 2 ** (len(self.down) - 1)
+        h = jnp.pad(h, ((0, 0), (0, -height % multiple), (0, -width % multiple), (0, 0)))
+        h = self._descend_and_ascend(self.stem(h), context, key)
+        h = widen(self.head(jax.nn.silu(self.norm(h)))[:, :height, :width])
+        return h[..., 0] if x.ndim == 3 and h.shape[-1] == 1 else h
+
+    def _descend_and_ascend(
+        self, h: jax.Array, context: jax.Array, key: jax.Array | None
+    ) -> jax.Array:
+        numbers = itertools.count()
+
+        def block(level: Level, index: int, h: jax.Array, divisor: float = 1) -> jax.Array:
+            h = level.blocks[index](h, context, key, next(numbers)) / divisor
+            return level.attention[index](h) / divisor if index < len(level.attention) else h
+
+        skips = [h]
+        for level in self.down:
+            for index in range(len(level.blocks)):
+                skips.append(h := block(level, index, h))
+            if isinstance(level.resample, Residual):
+                skips.append(h := level.resample(h, context))
+            elif level.resample is not None:
+                skips.append(h := level.resample(h))
+        if self.middle is not None:
+            for index in range(len(self.middle.blocks)):
+                h = block(self.middle, index, h, self.design.middle_divisor)
+        for level in reversed(self.up):
+            for index in range(len(level.blocks)):
+                h = block(level, index, jnp.concatenate([h, skips.pop()], axis=-1))
+            if isinstance(level.resample, Residual):
+                h = level.resample(h, context)
+            elif level.resample is not None:
+                h = level.resample(double(h))
+        return h
+
+
+class UNet(Backbone):
+    """A UNet for images of shape (H, W, C) or (H, W), with one level per entry of `channels`."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        *,
+        classes: int | None = None,
+        channels: Sequence[int] = (32, 64, 64),
+        blocks: int = 1,
+        attention: Sequence[int] = (),
+        head_dim: int | None = None,
+        groups: int = 8,
+        dropout: float = 0.0,
+        activation: str = "silu",
+        conditioning: str = "shift",
+        out_channels: int | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        shape = checks.check_counts("shape", shape)
+        if len(shape) not in (2, 3):
+            raise UsageError(
+                f"A UNet takes examples of shape (H, W, C) or (H, W), got {shape}. "
+                "Reshape the data, or use an MLP."
+            )
+        channels = checks.check_counts("channels", channels)
+        groups = check_count("groups", groups)
+        if not channels or any(width % groups for width in channels):
+            raise UsageError(
+                f"channels must list one multiple of groups ({groups}) for each level, "
+                f"got {list(channels)}. Change either."
+            )
+        attention = checks.check_counts("attention", attention, 0, len(channels) - 1)
+        attention = tuple(sorted(set(attention)))
+        checks.check_choice("conditioning", conditioning, ("shift", "scale-shift"))
+        design = Design(
+            shape=shape,
+            out_channels=checks.check_optional_count("out_channels", out_channels)
+            or (*shape, 1)[2],
+            classes=checks.check_optional_count("classes", classes),
+            channels=channels,
+            blocks=check_count("blocks", blocks),
+            attention_down=attention,
+            attention_up=attention,
+            groups=groups,
+            head_dim=checks.check_optional_count("head_dim", head_dim),
+            activation=checks.check_choice("activation", activation, ACTIVATIONS),
+            scale_shift=conditioning == "scale-shift",
+            sinusoids=Sinusoids(max(channels[0], 32)),
+            embedding_dim=4 * channels[0],
+            middle_attention=True,
+            middle_attention_groups=groups,
+            dropout=checks.check_dropout(dropout),
+        )
+        super().__init__(design, rngs)
