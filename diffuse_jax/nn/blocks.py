@@ -10,7 +10,7 @@ from flax import nnx
 from diffuse_jax.errors import UsageError
 from diffuse_jax.nn.conv import Conv
 from diffuse_jax.nn.embedding import Sinusoids
-from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, dropout, widen
+from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, dropout, fence, widen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class Attention(nnx.Module):
         if channels % self.head_dim:
             raise UsageError(
                 f"Attention heads of {self.head_dim} channels do not fit a level of {channels}. "
-                "Choose a head size that divides the channels."
+                "Choose a divisor of it as head_dim (attention_head_dim in diffusers)."
             )
         self.norm = GroupNorm(channels, groups, design.norm_eps) if groups else None
         self.query = Dense(channels, channels, rngs=rngs)
@@ -106,9 +106,12 @@ class Attention(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         chex.assert_rank(x, 4)
         batch, height, width, channels = x.shape
-        h = x if self.norm is None else self.norm(x)
-        heads = (batch, height * width, channels // self.head_dim, self.head_dim)
-        q, k, v = (project(h).reshape(heads) for project in (self.query, self.key, self.value))
-        logits = widen(jnp.einsum("bqhc,bkhc->bhqk", q * self.head_dim**-0.5, k))
-        h = jnp.einsum("bhqk,bkhc->bqhc", jax.nn.softmax(logits).astype(v.dtype), v)
-        return x + self.out(h.reshape(x.shape))
+        pixels, heads = height * width, channels // self.head_dim
+        h = (x if self.norm is None else self.norm(x)).reshape(batch, pixels, channels)
+        q, k, v = (
+            project(h).reshape(batch, pixels, heads, self.head_dim).swapaxes(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        logits = widen(fence(q @ k.mT)) * self.head_dim**-0.5
+        h = fence(jax.nn.softmax(logits).astype(v.dtype) @ v)
+        return x + self.out(h.swapaxes(1, 2).reshape(batch, pixels, channels)).reshape(x.shape)

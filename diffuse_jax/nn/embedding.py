@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from diffuse_jax.errors import UsageError
-from diffuse_jax.nn.layers import Dense, weights, widen
+from diffuse_jax.nn.layers import Dense, silu, weights, widen
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Embedding(nnx.Module):
             self.labels = nnx.Param(weights(rngs, (classes + unlabelled, width), 0.5))
 
     def __call__(self, t: jax.Array, cond: jax.Array | None) -> jax.Array:
-        time = self.time2(jax.nn.silu(self.time1(self.sinusoids(t))))
+        time = self.time2(silu(self.time1(self.sinusoids(t))))
         if self.classes is not None:
             return time + self._rows(cond)
         if cond is not None:
@@ -57,7 +57,7 @@ class Embedding(nnx.Module):
         return time
 
     def _rows(self, cond: jax.Array | None) -> jax.Array:
-        table = jnp.asarray(self.labels[...])
+        table = self.labels[...]
         if cond is None and self.unlabelled:
             return table[0]
         if cond is None or not jnp.issubdtype(cond.dtype, jnp.integer):
@@ -65,6 +65,8 @@ class Embedding(nnx.Module):
                 f"This network needs cond: integer labels below {self.classes}, "
                 f"got {cond if cond is None else cond.dtype}."
             )
+        # A product, unlike a gather, follows any sharding of the batch.
+        chosen = cond.astype(jnp.int32)[:, None] + int(self.unlabelled) == jnp.arange(len(table))
+        rows = jnp.matmul(chosen.astype(table.dtype), table, precision="highest")
         # Traced labels cannot be refused. One out of range gives NaN, never another class.
-        rows = cond.astype(jnp.int32) + int(self.unlabelled)
-        return table.at[rows].get(mode="fill", wrap_negative_indices=False)
+        return jnp.where(chosen.any(-1, keepdims=True), rows, jnp.nan)

@@ -9,8 +9,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+
+@jax.jit
+def silu(x: jax.Array) -> jax.Array:
+    """x·sigmoid(x), through tanh, which XLA computes faster on the CPU."""
+    half = x / 2
+    return half + half * jnp.tanh(half)
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
+    "silu": silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "mish": jax.nn.mish,
     "relu": jax.nn.relu,
@@ -21,13 +29,29 @@ def weights(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> jax.Array:
     """Uniform weights with mean zero and the given standard deviation."""
     if std == 0:
         return jnp.zeros(shape, jnp.float32)
-    limit = math.sqrt(3) * std
-    return jax.random.uniform(rngs.params(), shape, jnp.float32, -limit, limit)
+    # The generator takes longer to compile than to run, so draw whole blocks: few distinct sizes.
+    size = math.prod(shape) + -math.prod(shape) % 2**17
+    return _cut(jax.random.uniform(rngs.params(), (size,), jnp.float32), shape, std)
+
+
+@partial(jax.jit, static_argnums=1)
+def _cut(uniform: jax.Array, shape: tuple[int, ...], std: float) -> jax.Array:
+    return (uniform[: math.prod(shape)].reshape(shape) - 0.5) * (math.sqrt(12) * std)
 
 
 def widen(x: jax.Array) -> jax.Array:
     """`x` in float32 at least."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def fence(x: jax.Array) -> jax.Array:
+    """The identity, as an operation that XLA's CPU backend cannot hand to its matrix library.
+
+    Given a chain of products and the steps between them, that library takes twice as long as it
+    does one product at a time. `optimization_barrier` is gone by then in JAX 0.10.
+    """
+    info = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, layer: int) -> jax.Array:
@@ -50,7 +74,8 @@ class Dense(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.kernel[...]
-        return x.astype(kernel.dtype) @ kernel + self.bias[...]
+        rows = jax.lax.collapse(x, 0, -1).astype(kernel.dtype)
+        return (fence(rows @ kernel) + self.bias[...]).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 class GroupNorm(nnx.Module):
@@ -77,5 +102,10 @@ def _group_norm(
         means = values.mean((1, 2)).reshape(batch, groups, channels // groups).mean(-1)
         return jnp.repeat(means, channels // groups, axis=-1)[:, None, None]
 
-    centred = widen(x) - group_mean(widen(x))
-    return (centred * (jax.lax.rsqrt(group_mean(centred**2) + eps) * scale) + bias).astype(x.dtype)
+    # Centring first keeps the moments accurate. The result does not depend on that shift, so the
+    # gradient skips it, and what remains is one scale and one offset for each channel.
+    h = widen(x)
+    h -= jax.lax.stop_gradient(group_mean(h))
+    mean = group_mean(h)
+    gain = scale * jax.lax.rsqrt(jnp.maximum(group_mean(h * h) - mean**2, 0) + eps)
+    return (h * gain + (bias - mean * gain)).astype(x.dtype)

@@ -10,6 +10,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from diffuse_jax.errors import UsageError
+from diffuse_jax.nn import conv
 
 Params = dict[str, Any]
 Path = tuple[Any, ...]
@@ -27,6 +28,7 @@ class Apply:
     state: Any = field(repr=False)  # the tree structure of the module's variables
     paths: tuple[tuple[str, ...], ...] = field(repr=False)  # where each leaf is in `params`
     frozen: frozenset[tuple[str, ...]] = field(repr=False)  # the leaves that are no `nnx.Param`
+    kernels: frozenset[tuple[str, ...]] = field(repr=False)  # the leaves that `prepare` changes
     takes_key: bool = field(repr=False)
 
     def __call__(
@@ -43,7 +45,7 @@ class Apply:
 
     def merge(self, params: Params) -> Any:
         """The module, holding `params`."""
-        flat = flatten_dict(params)
+        flat = self._flatten(params)
         leaves = [
             jax.lax.stop_gradient(flat[path]) if path in self.frozen else flat[path]
             for path in self.paths
@@ -51,7 +53,21 @@ class Apply:
         return nnx.merge(self.graph, self.state.unflatten(leaves))
 
     def prepare(self, params: Params) -> Params:
-        return params
+        """Do once, before a loop, the work on the weights that each call would repeat."""
+        if jax.default_backend() != "cpu" or not self.kernels:
+            return params
+        flat = self._flatten(params)
+        return unflatten_dict(flat | {path: conv.prepare(flat[path]) for path in self.kernels})
+
+    def _flatten(self, params: Params) -> dict[tuple[str, ...], Any]:
+        flat = flatten_dict(params)
+        if differences := flat.keys() ^ set(self.paths):
+            path = min(differences, key=_names)
+            raise UsageError(
+                f"params {'have an extra' if path in flat else 'lack'} {'.'.join(_names(path))}. "
+                "Pass the weights of a network built with the same options."
+            )
+        return flat
 
     @cached_property
     def _hash(self) -> int:
@@ -75,6 +91,11 @@ def split(net: nnx.Module) -> tuple[Apply, Params]:
             )
     leaves, structure = jax.tree.flatten(state)
     frozen = frozenset(path for path, v in variables.items() if not isinstance(v, nnx.Param))
+    kernels = frozenset(
+        (*_names(path), "kernel")
+        for path, layer in nnx.iter_modules(net)
+        if isinstance(layer, conv.Conv) and layer.preparable
+    )
     takes_key = "key" in inspect.signature(net.__call__).parameters
-    apply = Apply(graph, structure, tuple(variables), frozen, takes_key)
+    apply = Apply(graph, structure, tuple(variables), frozen, kernels, takes_key)
     return apply, unflatten_dict(dict(zip(variables, leaves, strict=True)))

@@ -10,9 +10,9 @@ from flax import nnx
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.nn import checks
 from diffuse_jax.nn.blocks import Attention, Design, Residual, double
-from diffuse_jax.nn.conv import Conv
+from diffuse_jax.nn.conv import Conv, Geometry
 from diffuse_jax.nn.embedding import Embedding, Sinusoids
-from diffuse_jax.nn.layers import ACTIVATIONS, GroupNorm, widen
+from diffuse_jax.nn.layers import ACTIVATIONS, GroupNorm, silu, widen
 
 
 class Level(nnx.Module):
@@ -37,7 +37,7 @@ def _down_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
         resample = (
             Residual(design, width, width, resize="down", rngs=rngs)
             if level in design.residual_down
-            else Conv(width, width, stride=2, padding=design.down_padding, rngs=rngs)
+            else Conv(width, width, Geometry(2, design.down_padding), rngs=rngs)
         )
     attends = level in design.attention_down
     return Level(
@@ -112,7 +112,7 @@ class Backbone(nnx.Module):
         multiple = 2 ** (len(self.down) - 1)
         h = jnp.pad(h, ((0, 0), (0, -height % multiple), (0, -width % multiple), (0, 0)))
         h = self._descend_and_ascend(self.stem(h), context, key)
-        h = widen(self.head(jax.nn.silu(self.norm(h)))[:, :height, :width])
+        h = widen(self.head(silu(self.norm(h)))[:, :height, :width])
         return h[..., 0] if x.ndim == 3 and h.shape[-1] == 1 else h
 
     def _descend_and_ascend(

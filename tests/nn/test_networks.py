@@ -1,0 +1,245 @@
+"""The MLP and the UNet as users build and call them, and their pure form."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from flax.traverse_util import flatten_dict
+from jax.flatten_util import ravel_pytree
+
+from diffuse_jax import nn
+from diffuse_jax.errors import UsageError
+from diffuse_jax.nn.embedding import Sinusoids
+from diffuse_jax.nn.layers import GroupNorm, dropout
+from tests.nn import checkpoints
+
+T = np.array([-1, 0.5, 937], np.float32)
+SMALL = {nn.MLP: {"width": 8, "depth": 2}, nn.UNet: {"channels": [8], "groups": 2}}
+
+
+def build(kind, shape, **options):
+    """`split` of the network, with seeded weights in place of its zeros and its slower start."""
+    apply, abstract = nn.split(nnx.eval_shape(lambda: kind(shape, **options, rngs=nnx.Rngs(0))))
+    random = np.random.RandomState(0)
+    return apply, jax.tree.map(lambda a: np.float32(0.3 * random.randn(*a.shape)), abstract)
+
+
+def batch(*shape):
+    return np.random.RandomState(1).randn(3, *shape).astype(np.float32)
+
+
+def keys(seed):
+    return jax.random.split(jax.random.key(seed), 3)
+
+
+def test_mlp_against_numpy():
+    apply, params = build(nn.MLP, (2, 3), classes=4, **SMALL[nn.MLP])
+    x, cond = batch(2, 3), np.array([3, -1, 0])
+
+    def dense(layer, h):
+        return h @ layer["kernel"] + layer["bias"]
+
+    def silu(h):
+        return h / (1 + np.exp(-h))
+
+    angles = T[:, None] * 1e4 ** (-np.arange(16) / 16)
+    embedding = params["embedding"]
+    waves = np.hstack([np.sin(angles), np.cos(angles)])
+    context = dense(embedding["time2"], silu(dense(embedding["time1"], waves)))
+    context += embedding["labels"][cond + 1]
+    h = dense(params["stem"], x.reshape(3, 6))
+    for layer in params["layers"].values():
+        h = h + dense(layer, silu(h + context))
+    expected = dense(params["head"], silu(h)).reshape(x.shape)
+    np.testing.assert_allclose(jax.jit(apply)(params, x, T, cond), expected, rtol=0, atol=1e-4)
+
+
+def test_unet_is_the_network_that_matches_pytorch(tmp_path):
+    changes = {"flip_sin_to_cos": False, "freq_shift": 0, "downsample_padding": 1, "norm_eps": 1e-5}
+    imported = nn.diffusers.load_unet(checkpoints.write_unet(tmp_path, "ddpm", **changes))
+    apply, _ = build(nn.UNet, (16, 16, 3), channels=(32, 32), attention=[1], groups=4)
+    arguments = (imported.params, batch(16, 16, 3), T)
+    ours, theirs = (jax.make_jaxpr(f)(*arguments) for f in (apply, imported.apply))
+    assert str(ours) == str(theirs)
+
+
+def test_unet_pads_and_crops_and_takes_images_without_channels():
+    options = {"channels": (4, 4), "groups": 2}
+    odd, params = build(nn.UNet, (5, 3), **options)
+    even, _ = build(nn.UNet, (6, 4, 1), **options)
+    x = batch(5, 3)
+    padded = np.pad(x, ((0, 0), (0, 1), (0, 1)))[..., None]
+    expected = jax.jit(even)(params, padded, T)[:, :5, :3, 0]
+    np.testing.assert_allclose(jax.jit(odd)(params, x, T), expected, rtol=0, atol=1e-5)
+
+
+def test_a_new_network_predicts_zero_and_keeps_its_input_scale():
+    net = nn.MLP((3,), width=128, depth=1, rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(jax.jit(nn.split(net)[0])(nn.split(net)[1], batch(3), T), 0)
+    kernel = np.asarray(net.layers[0].kernel[...])
+    np.testing.assert_allclose([kernel.mean(), kernel.std() * 128**0.5], [0, 1], atol=0.02)
+    assert not np.array_equal(kernel, net.embedding.time2.kernel[...])
+
+
+def test_parameter_names_stay_as_checkpoints_have_them():
+    def layers(kind, **options):
+        return {".".join(path[:-1]) for path in flatten_dict(build(kind, (4, 4), **options)[1])}
+
+    shared = {"embedding.time1", "embedding.time2", "stem", "head"}
+    assert layers(nn.MLP, depth=1) == shared | {"layers.0"}
+    residual = ("norm1", "conv1", "context", "norm2", "conv2")
+    blocks = ["down.0.blocks.0", "down.1.blocks.0"]
+    blocks += [f"{level}.blocks.{i}" for level in ("middle", "up.0", "up.1") for i in (0, 1)]
+    assert layers(nn.UNet, channels=(8, 8)) == (
+        shared
+        | {"norm", "down.0.resample", "up.1.resample"}
+        | {f"{block}.{part}" for block in blocks for part in residual}
+        | {f"{block}.shortcut" for block in blocks if block.startswith("up")}
+        | {f"middle.attention.0.{part}" for part in ("norm", "query", "key", "value", "out")}
+    )
+
+
+def test_labels():
+    apply, params = build(nn.MLP, (2,), classes=2, **SMALL[nn.MLP])
+    call = jax.jit(lambda cond: apply(params, batch(2), T, cond))
+    np.testing.assert_allclose(call(None), call(np.full(3, -1)), rtol=0, atol=1e-6)
+    assert np.isnan(call(np.array([2, -2, 1]))).all(1).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_dropout_follows_each_examples_key(kind):
+    apply, params = build(kind, (4, 4), dropout=0.5, **SMALL[kind])
+    plain, _ = build(kind, (4, 4), **SMALL[kind])
+    x, call = batch(4, 4), jax.jit(apply)
+    y = call(params, x, T, key=keys(0))
+    backwards = call(params, x[::-1], T[::-1], key=keys(0)[::-1])
+    np.testing.assert_allclose(backwards[::-1], y, rtol=0, atol=1e-5)
+    assert np.abs(call(params, x, T, key=keys(1)) - y).max((1, 2)).min() > 1e-3
+    assert str(jax.make_jaxpr(apply)(params, x, T)) == str(jax.make_jaxpr(plain)(params, x, T))
+
+
+def test_dropout_keeps_the_mean_and_differs_between_layers():
+    first, second = (np.asarray(dropout(jnp.ones((3, 10_000)), 0.2, keys(0), n)) for n in (0, 1))
+    assert np.unique(first).tolist() == [0, 1.25]
+    np.testing.assert_allclose([first.mean(), (first * second).mean()], 1, atol=0.02)
+
+
+def test_group_norm_is_accurate_far_from_zero():
+    x = batch(16, 16, 4) + 100
+    groups = np.float64(x).reshape(3, 256, 2, 2)
+    centred = groups - groups.mean((1, 3), keepdims=True)
+    expected = centred / np.sqrt(centred.var((1, 3), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(GroupNorm(4, 2, 1e-5)(x), expected.reshape(x.shape), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_bfloat16_weights_see_the_time_in_float32(kind):
+    assert Sinusoids(2)(T)[2, 0] == pytest.approx(np.sin(937), abs=1e-6)
+    apply, params = build(kind, (4, 4), **SMALL[kind])
+    half = jax.tree.map(lambda a: a.astype(jnp.bfloat16), params)
+    y, expected = (jax.jit(apply)(p, batch(4, 4), T) for p in (half, params))
+    assert y.dtype == np.float32
+    np.testing.assert_allclose(y, expected, rtol=0, atol=0.05 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "options", "message"),
+    [
+        (nn.MLP, 2, {}, "shape must be a list"),
+        (nn.MLP, (2,), {"width": 0}, "width"),
+        (nn.MLP, (2,), {"depth": 1.5}, "depth"),
+        (nn.MLP, (2,), {"classes": 0}, "classes"),
+        (nn.MLP, (2,), {"dropout": 1}, "dropout"),
+        (nn.MLP, (2,), {"activation": "sylu"}, "Did you mean 'silu'"),
+        (nn.UNet, (8,), {}, "use an MLP"),
+        (nn.UNet, (8, 8), {"channels": []}, "channels"),
+        (nn.UNet, (8, 8), {"channels": [12]}, "multiple of groups"),
+        (nn.UNet, (8, 8), {"attention": [16]}, "attention must be a whole number from 0 to 2"),
+        (nn.UNet, (8, 8), {"head_dim": 48}, "head_dim"),
+        (nn.UNet, (8, 8), {"conditioning": "film"}, "conditioning"),
+    ],
+)
+def test_refuses_bad_options(kind, shape, options, message):
+    with pytest.raises(UsageError, match=message):
+        build(kind, shape, **options)
+
+
+@pytest.mark.parametrize(
+    ("classes", "changes", "message"),
+    [
+        (None, {"cond": np.zeros(3, int)}, "no classes"),
+        (2, {"cond": np.zeros(3)}, "integer labels"),
+        (2, {"cond": np.zeros(2, int)}, "cond must be an array of shape"),
+        (None, {"t": 0.5}, "t must be an array of shape"),
+        (None, {"x": batch(3)}, "examples of shape"),
+        (None, {"key": jax.random.key(0)}, "key must be an array of shape"),
+    ],
+)
+def test_refuses_bad_calls(classes, changes, message):
+    apply, params = build(nn.MLP, (2,), classes=classes, **SMALL[nn.MLP])
+    with pytest.raises(UsageError, match=message):
+        apply(params, **{"x": batch(2), "t": T} | changes)
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_equal_options_share_a_compilation(kind):
+    @jax.jit(static_argnums=0)
+    @chex.assert_max_traces(1)
+    def call(apply, params):
+        return apply(params, batch(4, 4), T)
+
+    chex.clear_trace_counter()
+    for shape in ((4, 4), [4, 4]):
+        call.trace(*build(kind, shape, **SMALL[kind]))
+    assert build(kind, (4, 4))[0] != build(kind, (4, 4), activation="relu")[0]
+
+
+def test_prepare(monkeypatch):
+    apply, params = build(nn.UNet, (8, 8), channels=[32])
+    prepared = jax.jit(apply.prepare)(params)
+    assert prepared["middle"]["blocks"]["0"]["conv1"]["kernel"].transformed.shape == (36, 32, 32)
+    jax.tree.map(np.testing.assert_array_equal, apply.prepare(prepared), prepared)
+
+    def gradient(prepare):
+        return jax.jit(jax.grad(lambda p: apply(prepare(p), batch(8, 8), T).mean()))(params)
+
+    # Twelve tiles take Winograd's path when prepared, and the direct one when not.
+    fast, direct = (ravel_pytree(gradient(f))[0] for f in (apply.prepare, lambda p: p))
+    np.testing.assert_allclose(fast, direct, rtol=0, atol=1e-4 * np.abs(direct).max())
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert apply.prepare(params) is params
+
+
+class Own(nnx.Module):
+    """A user's module: no `key`, a long list, and a variable that is not trained."""
+
+    def __init__(self):
+        self.terms = nnx.List([nnx.Param(jnp.float32(n)) for n in range(12)])
+        self.offset = nnx.Variable(jnp.float32(5))
+
+    def __call__(self, x, t, cond=None):
+        return self.offset[...] + sum(n * term[...] * x for n, term in enumerate(self.terms))
+
+
+def test_split_of_a_users_module():
+    apply, params = nn.split(Own())
+    assert params == {"offset": 5, "terms": {str(n): n for n in range(12)}}
+    value, gradient = jax.jit(jax.value_and_grad(apply))(params, 1.0, T, key=keys(0))
+    assert value == 5 + sum(n * n for n in range(12))
+    assert gradient == {"offset": 0, "terms": {str(n): n for n in range(12)}}
+
+
+def test_split_refuses_random_state():
+    net = Own()
+    net.noise = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(UsageError, match="random state at noise"):
+        nn.split(net)
+
+
+def test_refuses_the_weights_of_another_network():
+    (deep, many), (shallow, few) = (build(nn.MLP, (2,), depth=depth) for depth in (2, 1))
+    for apply, params in ((deep, few), (shallow, many)):
+        with pytest.raises(UsageError, match=r"layers\.1\.bias"):
+            apply(params, batch(2), T)
