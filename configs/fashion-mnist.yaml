@@ -1,0 +1,16 @@
+# A class-conditional UNet of a million parameters, sized for a laptop's CPU.
+data:
+  source: ??? # a folder of IDX files
+  conditional: true
+process:
+  name: cosine
+network:
+  name: unet
+  channels: [32, 64, 64]
+  blocks: 1
+train:
+  steps: 2500
+  batch_size: 32
+  learning_rate: 1.5e-3
+  checkpoint_every: 250
+  log_every: 25

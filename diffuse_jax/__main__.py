@@ -1,0 +1,5 @@
+import sys
+
+from diffuse_jax.launch.cli import main
+
+sys.exit(main())

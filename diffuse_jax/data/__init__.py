@@ -1,0 +1,7 @@
+"""Data sets: 2-D toys, arrays and IDX folders."""
+
+from diffuse_jax.data.dataset import ArrayDataset, Batch, Dataset
+from diffuse_jax.data.files import open_dataset
+from diffuse_jax.data.toy import TOYS
+
+__all__ = ["TOYS", "ArrayDataset", "Batch", "Dataset", "open_dataset"]

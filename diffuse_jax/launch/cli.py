@@ -1,0 +1,135 @@
+"""The `diffuse-jax` command. JAX is imported only once the arguments and the config are good."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from diffuse_jax.errors import RunError, UsageError, check_count
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, extra = parser.parse_known_args(argv)
+    # argparse stops collecting positional arguments at the first option.
+    if extra and (not hasattr(args, "overrides") or any(a.startswith("-") for a in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    args.overrides = [*getattr(args, "overrides", ()), *extra]
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.command(args)
+    except (UsageError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="diffuse-jax", description="Train diffusion models, sample them, and compare samplers."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
+
+    def command(name: str, function: Any, summary: str, out: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(command=function)
+        sub.add_argument("--out", type=Path, metavar="DIR", help=f"output folder (default: {out})")
+        sub.add_argument(
+            "--import",
+            dest="modules",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module or .py file that registers your own network, process or sampler",
+        )
+        return sub
+
+    def model_arguments(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("model", metavar="MODEL", help="a run folder, diffusers folder or hub id")
+        sub.add_argument("--seed", type=int, default=0, help="default: 0")
+        sub.add_argument("--ema", type=_ema, default=True, help="an EMA rate of the run, or none")
+        sub.add_argument("--clip", action="store_true", help="clip each x0 estimate to [-1, 1]")
+
+    for name, summary in (
+        ("run", "train, compare samplers and write report.html"),
+        ("train", "train; the same command again resumes"),
+    ):
+        sub = command(name, _train, summary, "runs/CONFIG")
+        sub.add_argument(
+            "config", metavar="CONFIG", help="a YAML file, or a preset: quickstart, ..."
+        )
+        sub.add_argument(
+            "overrides", nargs="*", metavar="key=value", help="such as train.steps=500"
+        )
+
+    sub = command("sample", _sample, "write samples.npz and grid.png", "a new one in samples/")
+    model_arguments(sub)
+    sub.add_argument("--n", type=int, help="how many (default: 16 images or 4096 small examples)")
+    sub.add_argument("--sampler", help="a name, with any options: f-pndm, ddim:eta=0.5, ...")
+    length = sub.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=int, help="the number of intervals (default: 50)")
+    length.add_argument("--nfe", type=int, help="a budget of network calls")
+    sub.add_argument("--grid", help="uniform, quadratic, log-snr, karras, leading, ...")
+    sub.add_argument("--batch-size", type=int, help="default: 16 images or 4096 small examples")
+    sub.add_argument("--label", type=int, help="a class, or -1 for none (default: each in turn)")
+    sub.add_argument("--overwrite", action="store_true", help="replace other samples in --out")
+
+    sub = command("compare", _compare, "compare samplers and write report.html", "the run folder")
+    model_arguments(sub)
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as compare.n=64")
+    sub.add_argument("--data", help="data to measure against (default: the run's own)")
+    return parser
+
+
+def _train(args: argparse.Namespace) -> None:
+    from diffuse_jax.launch.config import load_config
+
+    config = load_config(args.config, args.overrides)
+    out = args.out or Path("runs", Path(args.config).stem)
+    _start(args, "train").train(config, out, report=args.name == "run")
+
+
+def _sample(args: argparse.Namespace) -> None:
+    for name in ("n", "steps", "nfe", "batch_size"):
+        if getattr(args, name) is not None:
+            check_count(f"--{name.replace('_', '-')}", getattr(args, name))
+    _start(args, "sample").sample(args)
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from diffuse_jax.launch.config import override_comparison
+
+    settings = override_comparison(args.overrides, Path(args.model, "config.yaml"))
+    _start(args, "compare").compare(args, settings)
+
+
+def _start(args: argparse.Namespace, command: str) -> Any:
+    """Turn on JAX's persistent cache, import the user's modules, and give the command's own."""
+    check_count("--seed", getattr(args, "seed", 0), 0)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diffuse-jax")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    for module in args.modules:
+        is_file = module.endswith(".py")
+        sys.path.append(str(Path(module).resolve().parent if is_file else Path.cwd()))
+        try:
+            importlib.import_module(Path(module).stem if is_file else module)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--import {module}: {error}. Check the name and folder.") from error
+    return importlib.import_module(f"diffuse_jax.launch.{command}")
+
+
+def _ema(text: str) -> float | bool:
+    return False if text.lower() == "none" else float(text)
+
+
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,209 @@
+"""`Model`: a process, a pure function and its parameters."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse_jax.errors import UsageError, unknown
+from diffuse_jax.models.predictions import COEFFICIENTS, Prediction, from_output, to_output
+from diffuse_jax.numerics import as_float, is_traced
+from diffuse_jax.processes import Level, LinearProcess, Process
+from diffuse_jax.processes.base import require_linear
+
+
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """data = shift + scale · state, along the last axis. An 8-bit `image` stays in [−1, 1]."""
+
+    shift: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+    image: bool = False
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Units":
+        return cls(tuple(data["shift"]), tuple(data["scale"]), data["image"])
+
+    def to_data(self, x: Any) -> Any:
+        return x * np.array(self.scale, x.dtype) + np.array(self.shift, x.dtype)
+
+    def from_data(self, x: Any) -> Any:
+        return (x - np.array(self.shift, np.float32)) / np.array(self.scale, np.float32)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A pytree whose leaves are `params`, so new weights never mean a new compilation.
+
+    Attributes:
+        apply: `apply(params, x, t, cond)`, with a batch `x`, `t` of shape `(batch,)`, and `cond` a
+            pytree with a leading batch axis or None. If it has a `key` argument, training passes
+            one key per example. If it has a method `prepare(params)`, samplers call that once,
+            ahead of their loop.
+        shape: The shape of one example.
+        predicts: "eps", "x0", "v", "score" or "velocity".
+        classes: The number of labels, if `cond` is a label. It lets wrong labels be refused.
+        units: How `dj.sample` maps states to the data's own units.
+    """
+
+    process: Process
+    apply: Callable[..., jax.Array]
+    params: Any = dataclasses.field(repr=False)
+    shape: tuple[int, ...]
+    predicts: str = "eps"
+    classes: int | None = None
+    units: Units = Units()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(int(n) for n in np.atleast_1d(self.shape)))
+        if not isinstance(self.process, Process):
+            raise UsageError(f"Expected a process such as dj.processes.VP(), got {self.process!r}.")
+        if self.predicts not in COEFFICIENTS:
+            raise unknown("prediction type", self.predicts, COEFFICIENTS)
+        if self.predicts != "score":
+            require_linear(self.process, f"Predicting {self.predicts} and not the score")
+        if self.predicts in ("eps", "score") and _ends_without_signal(self.process):
+            raise UsageError(
+                f"{self.process!r} has α = 0 at t_max, where {self.predicts} says nothing about "
+                "the data. Predict 'v', 'x0' or 'velocity', or lower t_max."
+            )
+
+    def eps(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        return self.predict(x, t, cond).eps
+
+    def x0(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        return self.predict(x, t, cond).x0
+
+    def score(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        """∇ log p_t(x)."""
+        return self.output_as("score", x, t, cond)
+
+    def output_as(self, kind: str, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        """The prediction of type `kind`, whatever type the network predicts."""
+        x = as_float(x)
+        if kind == self.predicts:
+            return self.output(x, t, cond)
+        return to_output(kind, self.predict(x, t, cond), self._level(x, t))
+
+    def predict(self, x: Any, t: Any, cond: Any = None) -> Prediction:
+        """x̂_0 and ε̂ from one network call. `t` is a scalar or `(batch,)`."""
+        x = as_float(x)
+        return from_output(self.predicts, self.output(x, t, cond), x, self._level(x, t))
+
+    def output(self, x: Any, t: Any, cond: Any = None, key: jax.Array | None = None) -> jax.Array:
+        """The network's own prediction, in the precision of `x`, without any variance half."""
+        x = self.check_batch(x)
+        if jnp.shape(t) not in ((), (len(x),)):
+            raise UsageError(f"t must be a scalar or have shape ({len(x)},), got {jnp.shape(t)}.")
+        t = jnp.broadcast_to(jnp.asarray(t, x.dtype), (len(x),))
+        extra = {"key": key} if key is not None and _takes_key(self.apply) else {}
+        output = self.apply(self.params, x, t, self.check_cond(cond, len(x)), **extra)
+        channels = x.shape[-1]
+        if jnp.shape(output) not in (x.shape, (*x.shape[:-1], 2 * channels)):
+            raise UsageError(
+                f"apply returned shape {jnp.shape(output)} for x of shape {x.shape}. It must "
+                "return the shape of x, or twice the channels if it also predicts a variance."
+            )
+        return output[..., :channels].astype(x.dtype)
+
+    def check_batch(self, x: Any) -> jax.Array:
+        """`x` as a float array, if it is a batch of this model's examples."""
+        if jnp.shape(x)[1:] != self.shape:
+            raise UsageError(
+                f"x must have shape (batch, {', '.join(map(str, self.shape))}), got "
+                f"{jnp.shape(x)}. Images are channels-last."
+            )
+        return as_float(x)
+
+    def check_cond(self, cond: Any, n: int) -> Any:
+        """`cond` with a leading axis of `n` on each leaf. Scalars are repeated."""
+        if isinstance(cond, list | range) and all(np.isscalar(item) for item in cond):
+            cond = np.array(cond)
+        if self.classes is not None and cond is not None and not is_traced(cond):
+            labels = np.asarray(cond)
+            if labels.dtype.kind not in "iu" or labels.min() < -1 or labels.max() >= self.classes:
+                raise UsageError(
+                    f"Labels must be whole numbers from 0 to {self.classes - 1}, or -1 for none; "
+                    f"got {labels.dtype} values from {labels.min()} to {labels.max()}."
+                )
+
+        def batched(leaf: Any) -> jax.Array:
+            leaf = jnp.asarray(leaf)
+            if leaf.ndim and len(leaf) != n:
+                raise UsageError(f"cond must be a scalar or have {n} rows, got shape {leaf.shape}.")
+            return leaf if leaf.ndim else jnp.broadcast_to(leaf, (n,))
+
+        return jax.tree.map(batched, cond)
+
+    def prepared(self) -> "Model":
+        """The same function, with the work that depends on `params` alone done ahead."""
+        prepare = getattr(self.apply, "prepare", None)
+        if prepare is None:
+            return self
+        return self.replace(apply=_Prepared(self.apply), params=prepare(self.params))
+
+    @property
+    def weights(self) -> Any:
+        """`params` with arrays as its only leaves, for optimisers and checkpoints."""
+        # Equinox modules keep their activation functions as leaves, which jit cannot take.
+        return jax.tree.map(lambda p: _Function(p) if callable(p) else p, self.params)
+
+    def with_weights(self, weights: Any) -> "Model":
+        return self.tree_unflatten(tuple(getattr(self, name) for name in _STATIC), (weights,))
+
+    def replace(self, **changes: Any) -> "Model":
+        return dataclasses.replace(self, **changes)
+
+    def _level(self, x: jax.Array, t: Any) -> Level:
+        process = require_linear(self.process, "Converting a score")
+        return process.level(jnp.asarray(t, x.dtype)).like(x)
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, ...]]:
+        return (self.weights,), tuple(getattr(self, name) for name in _STATIC)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any]) -> "Model":
+        params = jax.tree.map(
+            lambda p: p.function if isinstance(p, _Function) else p,
+            children[0],
+            is_leaf=lambda p: isinstance(p, _Function),
+        )
+        model = object.__new__(cls)
+        vars(model).update(zip(_STATIC, static, strict=True), params=params)
+        return model
+
+
+_STATIC = tuple(field.name for field in dataclasses.fields(Model) if field.name != "params")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    function: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prepared:
+    """`apply` without its `prepare`, so that preparing twice costs nothing."""
+
+    apply: Callable[..., jax.Array]
+
+    def __call__(self, *args: Any) -> jax.Array:
+        return self.apply(*args)
+
+
+def _takes_key(apply: Callable[..., Any]) -> bool:
+    return "key" in inspect.signature(apply).parameters
+
+
+@functools.lru_cache(maxsize=64)
+def _ends_without_signal(process: Process) -> bool:
+    return (
+        isinstance(process, LinearProcess) and process.host_levels([process.t_max])[0].alpha < 1e-6
+    )

@@ -1,0 +1,43 @@
+"""The five things that a network can predict. Each is a·x_0 + b·ε, so one table serves all."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from diffuse_jax.processes import Level
+
+COEFFICIENTS: dict[str, Callable[[Level], tuple[Any, Any]]] = {
+    "eps": lambda t: (0.0, 1.0),
+    "x0": lambda t: (1.0, 0.0),
+    "v": lambda t: (-t.sigma, t.alpha),
+    "score": lambda t: (0.0, -1 / t.sigma),
+    "velocity": lambda t: (t.d_alpha, t.d_sigma),
+}
+
+
+class Prediction(NamedTuple):
+    """The estimates x̂_0 and ε̂, which satisfy x = α x̂_0 + σ ε̂."""
+
+    x0: Any
+    eps: Any
+
+
+def output_scale(kind: str, t: Level) -> Any:
+    """The standard deviation of the target, for data of unit variance."""
+    a, b = COEFFICIENTS[kind](t)
+    return (a**2 + b**2) ** 0.5
+
+
+def to_output(kind: str, prediction: Prediction, t: Level) -> Any:
+    """What a network that predicts `kind` would output."""
+    a, b = COEFFICIENTS[kind](t)
+    return a * prediction.x0 + b * prediction.eps
+
+
+def from_output(kind: str, output: Any, x: Any, t: Level) -> Prediction:
+    """x̂_0 and ε̂, each straight from the output: one through the other would amplify rounding."""
+    a, b = COEFFICIENTS[kind](t)
+    determinant = t.alpha * b - t.sigma * a
+    return Prediction(
+        x0=(b / determinant) * x - (t.sigma / determinant) * output,
+        eps=(t.alpha / determinant) * output - (a / determinant) * x,
+    )

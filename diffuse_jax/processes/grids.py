@@ -1,0 +1,107 @@
+"""Time grids: `steps + 1` decreasing float64 times that end at 0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.processes.base import Process, host_map, require_linear
+from diffuse_jax.processes.discrete import Discrete
+from diffuse_jax.registry import Registry
+
+MAX_STEPS = 100_000
+
+# Each entry gives the `steps` times at which the intervals begin.
+GRIDS: Registry[Callable[[Process, int], np.ndarray]] = Registry("grid")
+
+
+def grid(process: Process, steps: int, name: str | None = None) -> np.ndarray:
+    """The grid `name`, or the process's default one, with `steps` intervals."""
+    starts = GRIDS[name or process.default_grid](process, check_count("steps", steps, 1, MAX_STEPS))
+    return check_times(process, np.append(starts, 0.0))
+
+
+def check_times(process: Process, times: Any) -> np.ndarray:
+    """`times` in float64 and without repeats, if a sampler can follow them."""
+    try:
+        times = np.array(times, np.float64)
+    except jax.errors.TracerArrayConversionError:
+        raise UsageError(
+            "times must be concrete, because the plan is made from them: pass a list or a NumPy "
+            "array. To differentiate with respect to times, use dj.sampling.solve_directly."
+        ) from None
+    if times.ndim != 1 or not 2 <= len(times) <= MAX_STEPS + 1:
+        raise UsageError(f"times must list 2 to {MAX_STEPS + 1:,} times, got shape {times.shape}.")
+    # Times that came through float32 miss the ends by a rounding error.
+    for end in (process.t_min, process.t_max, process.horizon):
+        times[np.isclose(times, end, rtol=2e-7, atol=0)] = end
+    outside = ~((times >= process.t_min) & (times <= process.horizon))
+    outside[-1] &= times[-1] != 0
+    if outside.any():
+        raise UsageError(
+            f"The time {times[outside][0]:g} is outside the range [{process.t_min:g}, "
+            f"{process.horizon:g}] of {process!r}. Only the last time may be 0."
+        )
+    if (rises := np.flatnonzero(np.diff(times) > 0)).size:
+        t, s = times[rises[0] : rises[0] + 2]
+        raise UsageError(f"times must decrease, but {t:g} is followed by {s:g}.")
+    times = times[np.append(True, np.diff(times.astype(np.float32)) != 0)]
+    if len(times) < 2:
+        raise UsageError("times must hold at least two different times.")
+    return times
+
+
+def _even_in_root_of_time(process: Process, steps: int, power: int) -> np.ndarray:
+    top, bottom = process.t_max ** (1 / power), process.t_min ** (1 / power)
+    return np.linspace(top, max(top / steps, bottom), steps) ** power
+
+
+def _even_in_ratio(process: Process, steps: int, name: str, space: Callable[..., Any]) -> Any:
+    process = require_linear(process, f"The {name} grid")
+    top, bottom = process.host_levels([process.t_max, process.t_min])
+    # σ/α is unbounded where α ends at 0. Space the grid from about VP's last value instead.
+    largest = 150.0 if top.singular and top.sigma > 150 * top.alpha else top.ratio
+    times = host_map(type(process).time_at, process, space(largest, bottom.ratio, steps))
+    return np.append(process.t_max, times[1:])
+
+
+@GRIDS.register("uniform")
+def _uniform(process: Process, steps: int) -> np.ndarray:
+    return _even_in_root_of_time(process, steps, 1)
+
+
+@GRIDS.register("quadratic")
+def _quadratic(process: Process, steps: int) -> np.ndarray:
+    return _even_in_root_of_time(process, steps, 2)
+
+
+@GRIDS.register("log-snr")
+def _log_snr(process: Process, steps: int) -> np.ndarray:
+    return _even_in_ratio(process, steps, "log-snr", np.geomspace)
+
+
+@GRIDS.register("karras")
+def _karras(process: Process, steps: int) -> np.ndarray:
+    def space(top: float, bottom: float, n: int) -> np.ndarray:
+        return np.linspace(top ** (1 / 7), bottom ** (1 / 7), n) ** 7
+
+    return _even_in_ratio(process, steps, "karras", space)
+
+
+def _register_spacing(name: str, indices: Callable[[int, int], np.ndarray]) -> None:
+    """One of diffusers' spacings, which pick whole steps of a chain."""
+
+    def starts(process: Process, steps: int) -> np.ndarray:
+        # Any other process is read as a chain of 1000 steps.
+        length = process.steps if isinstance(process, Discrete) else 1000
+        picked = np.round(indices(length, min(steps, length)))
+        return np.maximum((picked + 1) / length * process.horizon, process.t_min)
+
+    GRIDS[name] = starts
+
+
+_register_spacing("leading", lambda length, n: np.arange(n)[::-1] * (length // n))
+_register_spacing("trailing", lambda length, n: np.round(length - np.arange(n) * (length / n)) - 1)
+_register_spacing("linspace", lambda length, n: np.linspace(0, length - 1, n)[::-1])

@@ -1,0 +1,3 @@
+"""Update rules: pure functions of arrays and noise levels. See `diffuse_jax.sampling.rules`."""
+
+from diffuse_jax.sampling.rules import *  # noqa: F403

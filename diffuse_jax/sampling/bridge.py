@@ -1,0 +1,248 @@
+"""The probability-flow ODE and the reverse SDE, handed to diffrax one example at a time."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+
+from diffuse_jax.errors import RunError, UsageError, unknown
+from diffuse_jax.models import Model
+from diffuse_jax.numerics import is_traced
+from diffuse_jax.processes import LinearProcess, Process
+from diffuse_jax.sampling.clocks import Clock, clock_for
+from diffuse_jax.sampling.first_order import ddim
+from diffuse_jax.sampling.integrators import Settings
+from diffuse_jax.sampling.planner import make_plan
+from diffuse_jax.sampling.scan import prepare, run_plan
+from diffuse_jax.sampling.solution import Solution
+
+_EXPLICIT = (diffrax.Euler, diffrax.AbstractERK, diffrax.AbstractSRK, diffrax.ReversibleHeun)
+_SOLVERS = {
+    name.lower(): solver
+    for name, solver in vars(diffrax).items()
+    if isinstance(solver, type) and issubclass(solver, _EXPLICIT) and "Abstract" not in name
+}
+
+
+def integrate(
+    model: Model,
+    settings: Settings,
+    times: np.ndarray,
+    x: jax.Array,
+    keys: jax.Array | None,
+    cond: Any,
+    trajectory: bool,
+) -> Solution:
+    """Solve along `times`, with a DDIM step at each end where the equation is singular."""
+    solver = get_solver(settings)
+    model = prepare(model)
+    head, body, tail = _split(model.process, settings, times)
+    states, nfe = [x[None]], len(head[1:]) + len(tail[1:])
+    if len(head) > 1:
+        x = _jump(model, head, x, cond)
+        states.append(x[None])
+    if len(body) > 1:
+        # Tolerances are passed as arrays, so that new ones compile nothing.
+        static = dataclasses.replace(settings, rtol=1.0, atol=1.0), trajectory
+        tolerances = float(settings.rtol), float(settings.atol)
+        # Likewise for step counts, which are padded with repeats of the last time.
+        grid = body if trajectory else np.pad(body, (0, -len(body) % 256), mode="edge")
+        saved, steps, finished = _solve(model, solver, *static, tolerances, grid, x, keys, cond)
+        saved = _check_finished(saved, finished, settings)
+        x, nfe = saved[-1], nfe + calls(solver, steps)
+        states.append(saved[1:])
+    if len(tail) > 1:
+        x = _jump(model, tail, x, cond)
+        states.append(x[None])
+    if not trajectory:
+        return Solution(x, times, None, None, nfe)
+    visited, path = np.concatenate([head, body[1:], tail[1:]]), jnp.concatenate(states)
+    if not isinstance(model.process, LinearProcess):
+        return Solution(x, visited, path, None, nfe)
+    x0 = _estimates(model, path[:-1], visited[:-1], cond)
+    return Solution(x, visited, path, x0, nfe + len(x0))
+
+
+def fixed_calls(process: Process, settings: Settings, times: np.ndarray, trajectory: bool) -> int:
+    """The network calls that `integrate` makes on a fixed grid."""
+    head, body, tail = (len(part) - 1 for part in _split(process, settings, times))
+    estimates = (head + body + tail) * (trajectory and isinstance(process, LinearProcess))
+    return head + (body and calls(get_solver(settings), body)) + tail + estimates
+
+
+def get_solver(settings: Settings) -> Any:
+    solver = settings.solver
+    if isinstance(solver, str):
+        if solver.lower() not in _SOLVERS:
+            raise unknown("solver", solver, _SOLVERS)
+        solver = _SOLVERS[solver.lower()]
+    solver = solver() if isinstance(solver, type) else solver
+    base = solver.solver if isinstance(solver, diffrax.HalfSolver) else solver
+    name = type(base).__name__
+    if not isinstance(base, _EXPLICIT):
+        raise UsageError(
+            f"{name} is not one of diffrax's explicit solvers, whose network calls can be counted."
+            f" Choices: {', '.join(sorted(_SOLVERS))}."
+        )
+    stochastic = diffrax.AbstractItoSolver, diffrax.AbstractStratonovichSolver
+    if settings.eta and not isinstance(base, stochastic):
+        raise UsageError(f"{name} does not solve SDEs. Use shark, sra1, heun or euler.")
+    if not settings.eta and isinstance(base, diffrax.AbstractSRK):
+        raise UsageError(f"{name} only solves SDEs. With no noise, use tsit5, dopri5 or heun.")
+    no_estimate = isinstance(solver, diffrax.Euler) or (
+        isinstance(solver, diffrax.AbstractSRK) and solver.tableau.b_error is None
+    )
+    if settings.adaptive and no_estimate:
+        raise UsageError(f"{name} has no error estimate to adapt by. Set adaptive=False.")
+    return solver
+
+
+def calls(solver: Any, steps: Any) -> Any:
+    """How often `solver` evaluates the drift in `steps` steps, rejected ones included."""
+    if isinstance(solver, diffrax.HalfSolver):
+        return calls(solver.solver, 3 * steps)
+    if isinstance(solver, diffrax.AbstractERK):
+        reused = int(solver.tableau.fsal)  # The last stage is the next step's first.
+        return (solver.tableau.num_stages - reused) * steps + reused
+    if isinstance(solver, diffrax.AbstractSRK):
+        skipped = solver.tableau.ignore_stage_f
+        return (len(solver.tableau.b_sol) - (0 if skipped is None else int(sum(skipped)))) * steps
+    return steps + isinstance(solver, diffrax.ReversibleHeun)
+
+
+def _split(process: Process, settings: Settings, times: np.ndarray) -> list[np.ndarray]:
+    """The times of the first DDIM step, the solve and the last one. Each shares an end."""
+    if not isinstance(process, LinearProcess):
+        times = np.unique(np.maximum(times, process.t_min))[::-1]
+        return [times[:1], times, times[-1:]]
+    singular = bool(settings.eta and process.host_levels(times[:1])[0].singular)
+    clean = bool(times[-1] == 0)
+    if settings.adaptive:  # Keep the two steps that have no error control short.
+        inner = [0.99 * times[0]] * singular + [process.t_min] * clean
+        times = np.unique(np.clip([*times, *inner], times.min(), times.max()))[::-1]
+    first = int(singular)
+    last = max(len(times) - 1 - clean, first)
+    return [times[: first + 1], times[first : last + 1], times[last:]]
+
+
+def _jump(model: Model, times: np.ndarray, x: jax.Array, cond: Any) -> jax.Array:
+    return run_plan(model, make_plan(model.process, ddim, tuple(times)), x, None, cond).x
+
+
+@jax.jit
+def _estimates(model: Model, states: jax.Array, times: jax.Array, cond: Any) -> jax.Array:
+    return jax.lax.map(lambda point: model.x0(*point, cond), (states, times))
+
+
+class _GridSteps(diffrax.AbstractStepSizeController):
+    """Steps to each of the rising `ts`. Unlike `StepTo`, it stops where they begin to repeat."""
+
+    ts: jax.Array
+
+    def wrap(self, direction: Any) -> "_GridSteps":
+        return self
+
+    def init(self, *_: Any) -> Any:  # type: ignore[override]
+        return self.ts[1], 2
+
+    def adapt_step_size(self, t0: Any, t1: Any, *rest: Any) -> Any:  # type: ignore[override]
+        following = rest[-1]
+        return True, t1, self.ts[following], False, following + 1, diffrax.RESULTS.successful
+
+
+class _GridNoise(diffrax.AbstractBrownianPath):
+    """Independent increments with no tree. On a fixed grid that is exact, and differentiable."""
+
+    key: jax.Array
+    shape: jax.ShapeDtypeStruct = eqx.field(static=True)
+    levy_area: Any = eqx.field(static=True)
+    t0, t1 = -np.inf, np.inf
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
+        path = diffrax.UnsafeBrownianPath(self.shape, self.key, self.levy_area)
+        return path.evaluate(t0, t1, left, use_levy)
+
+
+def _terms(
+    model: Model, solver: Any, settings: Settings, clock: Clock, u: Any, y: Any, key: Any
+) -> Any:
+    process, eta = model.process, settings.eta
+
+    def drift(u: jax.Array, y: jax.Array, cond: Any) -> jax.Array:
+        return clock.velocity(model, y.reshape(1, *model.shape), u, cond).ravel().astype(y.dtype)
+
+    def diffusion(u: jax.Array, y: jax.Array, cond: Any) -> Any:
+        return lineax.DiagonalLinearOperator(
+            jnp.full_like(y, eta * process.diffusion(clock.time(u)))
+        )
+
+    if not eta:
+        return diffrax.ODETerm(drift)
+    area = getattr(getattr(solver, "solver", solver), "minimal_levy_area", None)
+    area = diffrax.BrownianIncrement if area is None else diffrax.SpaceTimeLevyArea
+    shape, key = jax.ShapeDtypeStruct(y.shape, y.dtype), jax.random.fold_in(key, 1)
+    noise: Any = _GridNoise(key, shape, area)
+    if settings.adaptive or isinstance(solver, diffrax.HalfSolver):
+        noise = diffrax.VirtualBrownianTree(u[0], u[-1], process.t_min / 64, shape, key, area)
+    return diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, noise))
+
+
+@functools.partial(jax.jit, static_argnames=("solver", "settings", "save"))
+def _solve(
+    model: Model,
+    solver: Any,
+    settings: Settings,
+    save: bool,
+    tolerances: tuple[jax.Array, jax.Array],
+    times: jax.Array,
+    x: jax.Array,
+    keys: Any,
+    cond: Any,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The states, the most steps that any example took, and whether all reached the end."""
+    clock = clock_for(model.process, settings)
+    u, scale = clock.coordinates(times.astype(x.dtype))
+    controller: Any = _GridSteps(u)
+    if settings.adaptive:
+        # An SDE's error estimate is noisy, and a PI controller rejects fewer steps for it.
+        gains = {"pcoeff": 0.1, "icoeff": 0.3} if settings.eta else {}
+        controller = diffrax.PIDController(*tolerances, **gains)
+
+    def one(y: jax.Array, key: Any, cond: Any) -> Any:
+        return diffrax.diffeqsolve(
+            _terms(model, solver, settings, clock, u, y, key),
+            solver,
+            u[0],
+            u[-1],
+            (u[-1] - u[0]) / 32 if settings.adaptive else None,
+            y,
+            args=jax.tree.map(lambda leaf: leaf[None], cond),
+            saveat=diffrax.SaveAt(ts=u) if save else diffrax.SaveAt(t1=True),
+            stepsize_controller=controller,
+            max_steps=settings.max_steps if settings.adaptive else len(u) - 1,
+            throw=False,
+        )
+
+    solution = jax.vmap(one)(x.reshape(len(x), -1) / scale[0], keys, cond)
+    finished = (solution.result == diffrax.RESULTS.successful).all()
+    ys = solution.ys * scale[-solution.ys.shape[1] :, None]
+    states = ys.swapaxes(0, 1).reshape(-1, *x.shape)
+    return states, solution.stats["num_steps"].max(), finished
+
+
+def _check_finished(states: jax.Array, finished: jax.Array, settings: Settings) -> jax.Array:
+    message = (
+        f"The solve did not finish within max_steps={settings.max_steps}. Raise max_steps, or "
+        "loosen rtol and atol. A network that returns NaN has the same effect."
+    )
+    if is_traced(finished):
+        return eqx.error_if(states, ~finished, message)
+    if not finished:
+        raise RunError(message)
+    return states

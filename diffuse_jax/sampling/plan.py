@@ -1,0 +1,67 @@
+"""`Plan`: any linear sampler on any grid, as one small matrix for each network call."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from diffuse_jax.processes import LinearProcess
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """registers ← matrices[k] · [registers, x̂_0, ε̂, noises], predicting at registers[0].
+
+    The start is put in register 0, `matrices[0]` acts before any call, and `matrices[k + 1]` after
+    the call at `call_times[k]`. The result is register 0. Both arrays are differentiable leaves.
+
+    Attributes:
+        matrices: `(nfe + 1, R, R + 2 + N)` for R registers and N noises a call.
+        call_times: `(nfe,)`.
+        draws: For each matrix, the number of the draw in each noise column.
+        times: The grid.
+        states: The calls whose inputs make up the trajectory.
+    """
+
+    matrices: Any
+    call_times: Any
+    draws: tuple[tuple[int, ...], ...] = _static()
+    times: tuple[float, ...] = _static()
+    states: tuple[int, ...] = _static()
+    process: LinearProcess = _static()
+    name: str = _static()
+
+    @property
+    def nfe(self) -> int:
+        """The exact number of network calls."""
+        return len(self.draws) - 1
+
+    @property
+    def steps(self) -> int:
+        return len(self.times) - 1
+
+    @property
+    def registers(self) -> int:
+        return self.matrices.shape[1]
+
+    @property
+    def stochastic(self) -> bool:
+        return bool(self.draws[0])
+
+    def __repr__(self) -> str:
+        return f"Plan({self.name}, steps={self.steps}, nfe={self.nfe}, on {self.process!r})"
+
+
+def trajectory_calls(call_times: Any, times: Any) -> tuple[int, ...]:
+    """For each grid time, the last call made before the run passes it: the others are stages."""
+    direction = np.sign(times[-1] - times[0])
+    progress = direction * np.asarray(call_times)
+    furthest_back = np.minimum.accumulate(progress[::-1])[::-1]
+    calls = np.searchsorted(furthest_back, direction * np.asarray(times[:-1]), side="right") - 1
+    return tuple(np.unique(calls[calls >= 0]).tolist())

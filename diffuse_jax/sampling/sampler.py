@@ -1,0 +1,79 @@
+"""`Sampler`: a loop over update rules, with its name and options."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffuse_jax.errors import UsageError
+from diffuse_jax.models import Prediction
+from diffuse_jax.processes import Level
+from diffuse_jax.registry import Registry, resolve_options
+
+Predict = Callable[[Any, Level], Prediction]
+Noise = Callable[[], Any]
+Levels = Sequence[Level]
+
+SAMPLERS: Registry["Sampler"] = Registry("sampler")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Call it with keywords to set options, as in `ddim(eta=0.5)`.
+
+    Attributes:
+        loop: `loop(predict, noise, x, levels, **options)`, which returns the state at the last
+            level. `predict(x, level)` is one network call and `noise()` one fresh draw.
+        order: The order of convergence on VP; for a stochastic sampler, that of its moments.
+        grid: The default grid, where it is not the process's.
+        linear: Whether the loop only adds and scales its arrays, so that it can be planned.
+    """
+
+    name: str
+    loop: Callable[..., Any] = dataclasses.field(repr=False)
+    options: tuple[tuple[str, Any], ...] = ()
+    order: int | None = None
+    grid: str | None = None
+    linear: bool = True
+
+    def __call__(self, **options: Any) -> "Sampler":
+        given = dict(self.options) | options
+        checked = self.resolve(given)
+        return dataclasses.replace(self, options=tuple((k, checked[k]) for k in sorted(given)))
+
+    def __str__(self) -> str:
+        return ":".join([self.name, *(f"{key}={value}" for key, value in self.options)])
+
+    def resolve(self, given: dict[str, Any]) -> dict[str, Any]:
+        return resolve_options(self.name, self.loop, given, skip=4)
+
+    def run(self, predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
+        return self.loop(predict, noise, x, levels, **dict(self.options))
+
+
+def sampler(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Sampler]:
+    """A decorator that makes a loop a `Sampler` and registers it under `name`."""
+    return lambda loop: SAMPLERS.register(name)(Sampler(name, loop, **traits))
+
+
+def get(spec: Any) -> Sampler:
+    """The sampler for a name, a name with options such as "ddim:eta=0.5", or a bare loop."""
+    if isinstance(spec, Sampler):
+        return spec
+    if callable(spec):
+        return Sampler(getattr(spec, "__name__", "sampler"), spec)
+    if not isinstance(spec, str):
+        raise UsageError(f"sampler must be a name, a Sampler, a function or a Plan, got {spec!r}.")
+    name, *settings = spec.split(":")
+    pairs = [setting.split("=") for setting in settings]
+    if any(len(pair) != 2 for pair in pairs):
+        raise UsageError(f"Write sampler options as in 'ddim:eta=0.5', got {spec!r}.")
+    return SAMPLERS[name](**{key: _parse(value) for key, value in pairs})
+
+
+def _parse(text: str) -> Any:
+    for convert in (int, float):
+        try:
+            return convert(text)
+        except ValueError:
+            pass
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,72 @@
+"""Orbax checkpoints. Each is a few named items, and each item a flat table of arrays.
+
+Arrays are stored by their path, so a checkpoint depends on no class and on no device layout.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from diffuse_jax.errors import RunError, UsageError
+
+
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    """Saves in the background. A failed save is raised by the next one, or on leaving."""
+
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self.folder, self.manager = folder, ocp.CheckpointManager(folder, options=options)
+
+    def save(self, step: int, items: Mapping[str, Any]) -> None:
+        tables = {name: ocp.args.StandardSave(_table(tree)) for name, tree in items.items()}
+        with self._reporting():
+            self.manager.save(step, args=ocp.args.Composite(**tables), force=True)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._reporting():
+            self.manager.close()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types for one full disk.
+            raise RunError(
+                f"Saving a checkpoint in {self.folder} failed: {error}\nEarlier checkpoints are "
+                "unharmed. Free some space or mend the cause, and run the same command again."
+            ) from error
+
+
+def restore(folder: Path, step: int, like: Mapping[str, Any], sharding: Any) -> dict[str, Any]:
+    """The items named in `like`, with its structure, shapes and types, placed by `sharding`."""
+    items = {}
+    for name, tree in like.items():
+        wanted = {
+            path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            for path, leaf in _table(tree).items()
+        }
+        try:
+            with ocp.StandardCheckpointer() as reader:
+                table = reader.restore(folder / str(step) / name, wanted)
+        except Exception as error:
+            raise UsageError(
+                f"Cannot read {name} from {folder / str(step)}: {str(error)[:400]}\nIf that "
+                "checkpoint is damaged, move it out of the folder to use the one before it."
+            ) from error
+        items[name] = jax.tree.structure(tree).unflatten([table[path] for path in wanted])
+    return items
+
+
+def ema_item(rate: float | str) -> str:
+    return f"ema-{rate}"
+
+
+def _table(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

@@ -1,0 +1,97 @@
+"""A run folder: `run.json`, `metrics.jsonl` and `checkpoints/`, with a format version."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from diffuse_jax.errors import UsageError
+from diffuse_jax.storage.files import read_json, write_text
+
+FORMAT = 1
+
+
+class RunFolder:
+    """`run.json` holds the format, an `identity` that a resumed run must share, and the data's
+    last known `source`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.record = self.path / "run.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.log = self.path / "metrics.jsonl"
+
+    def exists(self) -> bool:
+        return self.record.is_file()
+
+    def read(self) -> dict[str, Any]:
+        record = read_json(self.record)
+        if record.get("format") != FORMAT:
+            raise UsageError(
+                f"{self.path} has run format {record.get('format')!r}, and this release reads "
+                f"format {FORMAT}. Upgrade diffuse_jax."
+            )
+        return record
+
+    def steps(self) -> list[int]:
+        """The saved steps. Orbax gives a step its plain name only once it is whole."""
+        return sorted(int(p.name) for p in self.checkpoints.glob("*") if p.name.isdecimal())
+
+    @contextlib.contextmanager
+    def claim(self, identity: Mapping[str, Any], source: str | None) -> Iterator[None]:
+        """Hold the folder for training, if it is new or has the same `identity`."""
+        identity = json.loads(json.dumps(identity))
+        ours = (self.checkpoints, self.log, self.path / "config.yaml")
+        if not self.exists() and (taken := [p.name for p in ours if p.exists()]):
+            raise UsageError(
+                f"{self.path} is not a run folder, and training would overwrite its {taken[0]}. "
+                "Choose another output folder."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another process is training in {self.path}. Stop it, or choose another folder."
+            ) from None
+        with lock:
+            # A run that saved nothing has nothing to lose, so a mended config may take its place.
+            if self.steps() and (changes := differences(self.read()["identity"], identity)):
+                raise UsageError(
+                    f"{self.path} holds a run with other settings:\n  "
+                    + "\n  ".join(changes)
+                    + "\nRestore them to resume, or choose another output folder."
+                )
+            record = {"format": FORMAT, "identity": identity, "source": source}
+            write_text(self.record, json.dumps(record, indent=1) + "\n")
+            yield
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The logged rows, without a last line that a kill cut short."""
+        text = self.log.read_text("utf-8") if self.log.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forget the rows after `step`, which a resumed run will log again."""
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        write_text(self.log, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """One line for each dotted key whose value changed."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [f"{key}: was {old!r:.60}, now {new!r:.60}"]
+    names = ["name"] if old.get("name") != new.get("name") else old | new
+    return [
+        line
+        for name in names
+        for line in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    ]

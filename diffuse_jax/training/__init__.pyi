@@ -1,0 +1,4 @@
+from .settings import TrainSettings as TrainSettings
+from .step import TrainState as TrainState
+from .step import init_state as init_state
+from .step import make_train_step as make_train_step

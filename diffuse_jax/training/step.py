@@ -1,0 +1,88 @@
+"""One training step as a pure function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from diffuse_jax.data import Batch
+from diffuse_jax.models import Model
+from diffuse_jax.numerics import example_keys
+from diffuse_jax.training.losses import denoising_loss
+
+Loss = Callable[[Model, Batch, jax.Array], jax.Array]
+Metrics = dict[str, jax.Array]
+
+
+class TrainState(NamedTuple):
+    """All that changes in training.
+
+    Attributes:
+        step: The number of batches seen.
+        updates: The number of those that changed the weights: the ones with finite gradients.
+        ema: A float32 average of `params` for each rate, keyed by the rate as text.
+    """
+
+    step: jax.Array
+    updates: jax.Array
+    params: Any
+    optimizer: optax.OptState
+    ema: dict[str, Any]
+
+
+def init_state(
+    model: Model, optimizer: optax.GradientTransformation, ema: Sequence[float] = (0.999,)
+) -> TrainState:
+    """A state that shares no buffer with `model` or within itself, so it can be donated."""
+    params = jax.tree.map(jnp.array, model.weights)
+    averages = {
+        str(rate): jax.tree.map(lambda p: jnp.array(p, jnp.float32), params) for rate in ema
+    }
+    return TrainState(jnp.int32(0), jnp.int32(0), params, optimizer.init(params), averages)
+
+
+def make_train_step(
+    model: Model,
+    optimizer: optax.GradientTransformation,
+    loss: Loss = denoising_loss,
+    axis_name: str | None = None,
+) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Metrics]]:
+    """`step(state, batch, key) -> (state, metrics)`, for `jax.jit`, or `jax.pmap` with `axis_name`.
+
+    Pass the same key every time and on every device: an example's noise depends on it, the step
+    and the example's place in the whole batch. A batch whose loss or gradient is not finite
+    changes nothing but `state.step`.
+    """
+    model = model.with_weights(None)
+
+    def step(state: TrainState, batch: Batch, key: jax.Array) -> tuple[TrainState, Metrics]:
+        n = len(batch.x)
+        first = 0 if axis_name is None else n * jax.lax.axis_index(axis_name)
+        keys = example_keys(jax.random.fold_in(key, state.step), n, first)
+        value, grads = jax.value_and_grad(lambda p: loss(model.with_weights(p), batch, keys))(
+            state.params
+        )
+        if axis_name is not None:
+            value, grads = jax.lax.pmean((value, grads), axis_name)
+
+        changes, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, changes)
+        ema = {
+            rate: update_ema(average, params, float(rate), state.updates)
+            for rate, average in state.ema.items()
+        }
+        updated = TrainState(state.step, state.updates + 1, params, optimizer_state, ema)
+        norm = optax.tree.norm(grads)
+        finite = jnp.isfinite(value) & jnp.isfinite(norm)
+        state = optax.tree.where(finite, updated, state)._replace(step=state.step + 1)
+        return state, {"loss": value, "grad_norm": norm}
+
+    return step
+
+
+def update_ema(average: Any, params: Any, rate: float, updates: jax.Array) -> Any:
+    """The rate warms up as (1 + k)/(10 + k), so the random start is soon forgotten."""
+    weight = jnp.maximum(1 - rate, 9 / (10 + updates)).astype(jnp.float32)
+    return jax.tree.map(lambda a, p: a + weight * (p.astype(a.dtype) - a), average, params)

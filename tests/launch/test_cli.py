@@ -1,0 +1,97 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import diffuse_jax as dj
+from diffuse_jax.launch.cli import main
+from tests.oracles import KEY
+from tests.storage.test_load import FIXTURES, pipeline
+
+PLUGIN = """
+import dataclasses
+import diffuse_jax as dj
+from flax import nnx
+
+@dj.processes.register("my-process")
+@dataclasses.dataclass(frozen=True)
+class Slow(dj.processes.VP):
+    beta_max: float = 15.0
+
+@dj.storage.NETWORKS.register("my-network")
+class Gain(nnx.Module):
+    def __init__(self, shape, *, classes, rngs, start=0.0):
+        self.gain = nnx.Param(start)
+
+    def __call__(self, x, t, cond):
+        return self.gain[...] * x
+"""
+
+
+def test_run_recovers_the_mixture_and_writes_a_self_contained_report(tmp_path):
+    out = tmp_path / "<b>run"
+    options = ["train.steps=1200", "compare.nfe=[4,50]", "compare.samplers=[ddpm,f-pndm]"]
+    assert main(["run", "quickstart", "--out", str(out), *options]) == 0
+    found = json.loads((out / "comparison.json").read_text())
+    for few, many in zip(found["results"][::2], found["results"][1::2], strict=True):
+        assert many["sliced_wasserstein"] < 1.5 * max(found["floors"])
+        assert many["sliced_wasserstein"] < few["sliced_wasserstein"]
+    page = (out / "report.html").read_text("utf-8")
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 4
+    assert "&lt;b&gt;run" in page
+    assert "<b>run" not in page
+
+
+def test_sample_writes_every_image_and_keeps_other_samples(tmp_path, capsys):
+    model, out = str(pipeline(tmp_path / "model", case="no-middle")), tmp_path / "out"
+    command = ["sample", model, "--n", "103", "--steps", "2", "--clip", "--out", str(out)]
+    assert main(command) == 0
+    written = np.load(out / "samples.npz")["arr_0"]
+    assert (written.shape, written.dtype) == ((103, 8, 8, 3), np.uint8)
+    last = dj.sample(dj.guidance.clip(dj.load(model)), KEY, 16, steps=2, first=87)
+    np.testing.assert_allclose(written[87:], 127.5 * (last + 1), atol=0.51)
+    np.testing.assert_array_equal(Image.open(out / "grid.png").getpixel((0, 0)), written[0, 0, 0])
+
+    assert main([*command, "--seed", "1"]) == 2
+    assert "seed: was 0, now 1" in capsys.readouterr().err
+    np.testing.assert_array_equal(np.load(out / "samples.npz")["arr_0"], written)
+
+
+def test_compare_works_on_images_with_no_data(tmp_path):
+    model = str(pipeline(tmp_path / "model", case="no-middle"))
+    options = ["compare.n=2", "compare.nfe=[4,40]", "compare.samplers=[ddim]"]
+    assert main(["compare", model, "--clip", "--out", str(tmp_path), *options]) == 0
+    few, many = json.loads((tmp_path / "comparison.json").read_text())["results"]
+    assert many["error"] < few["error"] / 2
+
+
+def test_import_registers_a_users_process_and_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    parts = ["process=my-process", "network=my-network", "train.steps=2"]
+    assert main(["train", "quickstart", *parts]) == 2
+    assert main(["train", "quickstart", *parts, "--import", "mine.py"]) == 0
+    assert dj.load("runs/quickstart").process.beta_max == 15
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run quickstart compare.samplers=[dim]", "Did you mean 'ddim'"),
+        ("train quickstart network.widht=3", "Did you mean 'width'"),
+        ("train quickstart process=rectified-flow predicts=eps", "Predict 'v'"),
+        ("train quickstart --import nowhere", "No module named"),
+        ("sample MLP --n 0", "--n must be"),
+        ("sample MLP --label 8", "from 0 to 7"),
+        ("sample MLP --sampler ode --nfe 9", "picks its own steps"),
+        ("sample MLP --sampler ode:solver=no", "Unknown solver"),
+        ("compare MLP train.steps=3", "Only compare.* keys"),
+    ],
+)
+def test_mistakes_give_one_message_and_write_nothing(tmp_path, capsys, command, message):
+    arguments = [str(FIXTURES / "mlp") if word == "MLP" else word for word in command.split()]
+    assert main([*arguments, "--out", str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

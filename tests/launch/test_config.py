@@ -1,0 +1,67 @@
+import pytest
+
+import diffuse_jax as dj
+from diffuse_jax.launch.config import load_config, preset_names
+from tests.oracles import run_python
+
+TEXT = "# café\ndata:\n  source: ring\nprocess: {name: vp, beta_max: 1e1}\ntrain:\n  learning_rate: 1e-4\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_read_alike_however_they_were_saved(tmp_path, encoding):
+    (path := tmp_path / "a.yaml").write_text(TEXT, encoding, newline="\r\n")
+    config = load_config(str(path), ["train.ema=[0.9,0.99]", "seed=3"])
+    assert (config.train.learning_rate, config.train.ema, config.seed) == (1e-4, [0.9, 0.99], 3)
+    assert config.process == {"name": "vp", "beta_max": 10.0}
+    path.write_text(config.to_yaml())
+    assert load_config(str(path)) == config
+
+
+def test_choosing_another_network_drops_the_old_ones_options():
+    config = load_config("fashion-mnist", ["data.source=x", "network=mlp", "network.width=9"])
+    assert config.network == {"name": "mlp", "width": 9}
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_loads(name):
+    assert load_config(name, ["data.source=x"]).train.steps > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quickstart", "train.stepz=5"], "Did you mean 'train.steps'"),
+        (["quickstart", "train.steps=many"], "train.steps"),
+        (["quickstart", "train.steps=0"], "train.steps must be a whole number"),
+        (["quickstart", "train.learning_rate=-1"], "above 0"),
+        (["quickstart", "train.ema=0.99"], r"in brackets: \[0.99\]"),
+        (["quickstart", "train=5"], "is a section"),
+        (["quickstart", "seed=[1"], "Bad value"),
+        (["quickstart", "steps"], "key=value"),
+        (["quikstart"], "Did you mean 'quickstart'"),
+        (["fashion-mnist"], "data.source is not set"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(dj.UsageError, match=message):
+        load_config(arguments[0], arguments[1:])
+
+
+@pytest.mark.parametrize(
+    "text", ["seed: !!python/name:os.getcwd", "seed: 1\nseed: 2", "- 1", "a: ["]
+)
+def test_code_and_broken_yaml_are_refused(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(dj.UsageError, match=r"a\.yaml"):
+        load_config(str(tmp_path / "a.yaml"))
+
+
+def test_a_config_error_comes_before_jax_is_imported():
+    run_python(
+        """
+        import sys
+        from diffuse_jax.launch.cli import main
+        assert main(["train", "quickstart", "sead=1"]) == 2
+        assert "jax" not in sys.modules
+        """
+    )

@@ -1,0 +1,165 @@
+"""What every registered sampler must do. A new one is tested here as soon as it is registered."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import diffuse_jax as dj
+from diffuse_jax.analysis import check_sampler
+from diffuse_jax.analysis.sampler_check import moment_errors
+from diffuse_jax.processes import GRIDS
+from diffuse_jax.sampling import solve_directly
+from tests.oracles import (
+    KEY,
+    MEAN,
+    PROCESSES,
+    STD,
+    VP,
+    Spy,
+    gaussian,
+    gaussian_state,
+    mixture,
+    normal,
+)
+
+ALL = [*dj.samplers.SAMPLERS, "ddpm:variance=large", "ddim:eta=0.5", "euler-maruyama:eta=0"]
+PLANNED = [name for name in ALL if dj.samplers.get(name).linear]
+X = normal(4, 2)
+every_process = pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
+
+
+def is_stochastic(name):
+    return name == "sde" or (name in PLANNED and dj.plan(VP, name, steps=5).stochastic)
+
+
+@functools.cache
+def spy():
+    return Spy(mixture(VP))
+
+
+@pytest.mark.parametrize("name", ALL)
+@every_process
+def test_gaussian_data_is_recovered(process, name):
+    z = normal(4096, 2)
+    z = (z - z.mean(0)) / z.std(0)
+    start = gaussian_state(process, z, process.t_max)
+    steps = 250 if is_stochastic(name) else 1000
+    x = np.asarray(dj.solve(gaussian(process), start, name, steps, key=KEY))
+    if is_stochastic(name):  # Four standard errors, plus the bias of 250 steps in the spread.
+        np.testing.assert_allclose(x.mean(0), MEAN, atol=0.032)
+        np.testing.assert_allclose(x.std(0), STD, atol=0.035)
+        assert abs(np.corrcoef(x.T)[0, 1]) < 0.063
+    else:
+        error = dj.metrics.rms_error(x, MEAN + STD * z)
+        assert error < (1e-2 if dj.samplers.get(name).order == 1 else 1e-3)
+
+
+@pytest.mark.parametrize("name", PLANNED)
+@every_process
+def test_every_grid_leads_to_the_data(process, name):
+    for grid in GRIDS:
+        coarse, fine = (
+            np.hypot(
+                *moment_errors(dj.samplers.get(name), process, dj.processes.grid(process, n, grid))
+            )
+            for n in (12, 160)
+        )
+        assert fine < max(min(coarse / 2, STD / 2), 0.01), grid
+
+
+@pytest.mark.parametrize("name", PLANNED)
+@every_process
+def test_the_planned_run_equals_the_direct_run(process, name):
+    model, x = mixture(process), process.prior(X, process.t_max)
+    times = dj.processes.grid(process, 7)
+    planned = dj.solve(model, x, name, times=times, key=KEY)
+    direct = solve_directly(model, x, name, times, key=KEY)
+    np.testing.assert_allclose(planned, direct, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_the_declared_order_is_measured(name):
+    assert check_sampler(name).order == pytest.approx(dj.samplers.get(name).order, abs=0.15)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_calls_are_counted_and_stay_in_range(name):
+    for steps in (1, 2, 3, 13):
+        options = {"steps": steps, "key": KEY, "full": True, "trajectory": False}
+        solution = dj.solve(spy().model, X[:1], name, **options)
+        times = spy().take()
+        assert solution.nfe == len(times)
+        assert times[0] == pytest.approx(VP.t_max, abs=1e-5)
+        assert times.min() >= np.float32(VP.t_min)
+        assert np.isfinite(solution.x).all()
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name != "ode"])
+def test_a_budget_is_used_and_never_exceeded(name):
+    for nfe in (4, 10, 21):
+        dj.solve(spy().model, X[:1], name, nfe=nfe, key=KEY)
+        assert nfe - 4 < len(spy().take()) <= nfe
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_data_at_one_point_is_hit_exactly(name):
+    with jax.enable_x64(True):  # One long step of PNDM magnifies rounding a hundred million times.
+        model = dj.exact.gaussian_mixture(VP, MEAN[None], [0.0], predicts="x0")
+        for steps in (1, 2, 3, 6):
+            x = dj.solve(model, np.float64(X), name, steps, key=KEY)
+            np.testing.assert_allclose(x - MEAN, 0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_every_prediction_type_follows_the_same_path(name):
+    paths = [
+        dj.solve(mixture(VP, predicts=kind), X, name, steps=12, key=KEY)
+        for kind in ("v", "eps", "x0", "score", "velocity")
+    ]
+    np.testing.assert_allclose(paths[1:], [paths[0]] * 4, atol=3e-4)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_variance_half_is_split_off(name):
+    doubled = mixture(VP).replace(apply=with_variance_half)
+    results = [dj.solve(m, X, name, steps=6, key=KEY) for m in (mixture(VP), doubled)]
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
+def with_variance_half(params, x, t, cond):
+    return jnp.concatenate([mixture(VP).apply(params, x, t, cond), jnp.full_like(x, -1)], axis=-1)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_sample_does_not_depend_on_its_batch(name):
+    draw = functools.partial(dj.sample, mixture(VP), KEY, sampler=name, steps=6)
+    ten = draw(n=10, batch_size=4)
+    np.testing.assert_allclose(draw(n=4, first=5), ten[5:9], atol=1e-5)
+    if name in ("ddpm", "ode", "sde"):  # One for each way of running; more would only compile more.
+        np.testing.assert_allclose(draw(n=1, first=5)[0], ten[5], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_trajectory_holds_each_state_and_its_estimate(name):
+    model = mixture(VP)
+    path = dj.solve(model, X, name, steps=6, key=KEY, full=True)
+    assert len(path.times) == len(path.states) == len(path.x0) + 1 >= 7
+    np.testing.assert_allclose(path.x, dj.solve(model, X, name, steps=6, key=KEY), atol=1e-4)
+    np.testing.assert_array_equal(path.states[-1], path.x)
+    estimates = jax.jit(jax.vmap(dj.Model.x0, (None, 0, 0)))(
+        model, path.states[:-1], path.times[:-1]
+    )
+    np.testing.assert_allclose(path.x0, estimates, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_gradient_to_the_clean_end_matches_differences(name):
+    def total(x):
+        return dj.solve(gaussian(VP), x, name, steps=5, key=KEY).sum()
+
+    # The flow is affine in x for Gaussian data, so a large difference is exact.
+    expected = (total(X + 0.5) - total(X - 0.5)) / X.size
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(X), expected, rtol=2e-3, atol=1e-5)
