@@ -10,7 +10,7 @@ from flax import nnx
 from diffuse_jax.errors import UsageError
 from diffuse_jax.nn.conv import Conv
 from diffuse_jax.nn.embedding import Sinusoids
-from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, dropout, fence, widen
+from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, affine, dropout, fence, widen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,12 +106,25 @@ class Attention(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         chex.assert_rank(x, 4)
         batch, height, width, channels = x.shape
-        pixels, heads = height * width, channels // self.head_dim
-        h = (x if self.norm is None else self.norm(x)).reshape(batch, pixels, channels)
-        q, k, v = (
-            project(h).reshape(batch, pixels, heads, self.head_dim).swapaxes(1, 2)
-            for project in (self.query, self.key, self.value)
+        h = (x if self.norm is None else self.norm(x)).reshape(batch, height * width, channels)
+        folds = self.head_dim == channels and height * width >= channels
+        return x + (self._folded(h) if folds else self._heads(h)).reshape(x.shape)
+
+    def _heads(self, h: jax.Array) -> jax.Array:
+        shape = (*h.shape[:2], h.shape[2] // self.head_dim, self.head_dim)
+        q, k, v = (f(h).reshape(shape).swapaxes(1, 2) for f in (self.query, self.key, self.value))
+        return self.out(_attend(q, k, v).swapaxes(1, 2).reshape(h.shape))
+
+    def _folded(self, h: jax.Array) -> jax.Array:
+        """One head with two projections of the pixels, not four: multiply the weights first."""
+        # The softmax cancels the key's bias, and passes the value's through unchanged.
+        key, out = self.key.kernel[...].T, self.out.kernel[...]
+        q = affine(h, self.query.kernel[...] @ key, self.query.bias[...] @ key)
+        return affine(
+            _attend(q, h, h), self.value.kernel[...] @ out, self.out(self.value.bias[...])
         )
-        logits = widen(fence(q @ k.mT)) * self.head_dim**-0.5
-        h = fence(jax.nn.softmax(logits).astype(v.dtype) @ v)
-        return x + self.out(h.swapaxes(1, 2).reshape(batch, pixels, channels)).reshape(x.shape)
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    logits = widen(fence(q @ k.mT)) * q.shape[-1] ** -0.5
+    return fence(jax.nn.softmax(logits).astype(v.dtype) @ v)

@@ -54,6 +54,12 @@ def fence(x: jax.Array) -> jax.Array:
     return jax.lax.reduce_precision(x, info.nexp, info.nmant)
 
 
+def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """x @ kernel + bias, as a product of two matrices, which is XLA's fastest form on the CPU."""
+    rows = jax.lax.collapse(x, 0, -1).astype(kernel.dtype)
+    return (fence(rows @ kernel) + bias).reshape(*x.shape[:-1], kernel.shape[1])
+
+
 def dropout(x: jax.Array, rate: float, key: jax.Array | None, layer: int) -> jax.Array:
     """Dropout whose mask for an example depends on its key and the layer's number alone."""
     if key is None or rate == 0:
@@ -73,9 +79,7 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(weights(rngs, (outputs,), 0))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.kernel[...]
-        rows = jax.lax.collapse(x, 0, -1).astype(kernel.dtype)
-        return (fence(rows @ kernel) + self.bias[...]).reshape(*x.shape[:-1], kernel.shape[1])
+        return affine(x, self.kernel[...], self.bias[...])
 
 
 class GroupNorm(nnx.Module):
