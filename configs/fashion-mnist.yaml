@@ -9,7 +9,7 @@ network:
   channels: [32, 64, 64]
   blocks: 1
 train:
-  steps: 2500
+  steps: 2000
   batch_size: 32
   learning_rate: 1.5e-3
   checkpoint_every: 250

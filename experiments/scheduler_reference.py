@@ -40,7 +40,7 @@ def run(name: str, grid: str, steps: int, x: torch.Tensor, noise: torch.Tensor) 
     scheduler = kind(timestep_spacing=grid, **options)
     scheduler.set_timesteps(steps)
     draws = iter(noise)
-    with mock.patch(f"{kind.__module__}.randn_tensor", lambda *_, **__: next(draws), create=True):
+    with mock.patch(f"{kind.__module__}.randn_tensor", side_effect=draws, create=True):
         for index in scheduler.timesteps:
             signal = float(scheduler.alphas_cumprod[index])
             output = eps(x, float(index), signal**0.5, (1 - signal) ** 0.5)

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffuse_jax.errors import RunError, UsageError, check_count
+from diffuse_jax.launch import host
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -112,11 +112,9 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _start(args: argparse.Namespace, command: str) -> Any:
-    """Turn on JAX's persistent cache, import the user's modules, and give the command's own."""
+    """Set up the process, import the user's modules, and give the command's own."""
     check_count("--seed", getattr(args, "seed", 0), 0)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diffuse-jax")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    host.configure()
     for module in args.modules:
         is_file = module.endswith(".py")
         sys.path.append(str(Path(module).resolve().parent if is_file else Path.cwd()))

@@ -112,10 +112,11 @@ def _merge(base: DictConfig, overrides: Sequence[str]) -> Config:
             _check_keys(Config, OmegaConf.to_container(layer))
         changes: Any = OmegaConf.merge({}, *layers[1:])
         for part, default in _PARTS.items():
-            old = base.setdefault(part, {}).setdefault("name", default)
+            section = base.get(part, {})
+            old = section.get("name", default)
             # The options of one process or network mean nothing to another.
-            if old != "auto" and changes.get(part, {}).get("name", old) != old:
-                base[part] = {}
+            keep = old == "auto" or changes.get(part, {}).get("name", old) == old
+            base[part] = {"name": old, **(section if keep else {})}
         config: Any = OmegaConf.to_object(OmegaConf.merge(Config, base, changes))
     except MissingMandatoryValue as error:
         key = error.full_key

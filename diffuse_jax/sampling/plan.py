@@ -9,8 +9,7 @@ import numpy as np
 from diffuse_jax.processes import LinearProcess
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -31,11 +30,11 @@ class Plan:
 
     matrices: Any
     call_times: Any
-    draws: tuple[tuple[int, ...], ...] = _static()
-    times: tuple[float, ...] = _static()
-    states: tuple[int, ...] = _static()
-    process: LinearProcess = _static()
-    name: str = _static()
+    draws: tuple[tuple[int, ...], ...] = dataclasses.field(metadata=_STATIC)
+    times: tuple[float, ...] = dataclasses.field(metadata=_STATIC)
+    states: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    process: LinearProcess = dataclasses.field(metadata=_STATIC)
+    name: str = dataclasses.field(metadata=_STATIC)
 
     @property
     def nfe(self) -> int:

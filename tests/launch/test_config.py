@@ -4,7 +4,13 @@ import diffuse_jax as dj
 from diffuse_jax.launch.config import load_config, preset_names
 from tests.oracles import run_python
 
-TEXT = "# café\ndata:\n  source: ring\nprocess: {name: vp, beta_max: 1e1}\ntrain:\n  learning_rate: 1e-4\n"
+TEXT = """# café
+data:
+  source: ring
+process: {name: vp, beta_max: 1e1}
+train:
+  learning_rate: 1e-4
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

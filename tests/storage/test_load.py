@@ -80,7 +80,7 @@ def test_format_1_opens_and_resumes_from_a_moved_relative_path(tmp_path, monkeyp
     shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     then = np.load(f"{name}-outputs.npz")
-    for ema in (False, 0.999, 0.5):
+    for ema in (False, 0.999, 0.05):
         output = dj.load(name, ema=ema).eps(then["x"], then["t"], then["cond"])
         np.testing.assert_allclose(output, then[f"ema {ema}"], atol=1e-5)
     source = ["data.source=images.npz"] * (name == "unet")
@@ -91,7 +91,7 @@ def test_format_1_opens_and_resumes_from_a_moved_relative_path(tmp_path, monkeyp
 
 def test_what_a_run_lacks_is_refused(tmp_path):
     run = shutil.copytree(FIXTURES / "mlp", tmp_path / "run")
-    with pytest.raises(dj.UsageError, match=r"no EMA at rate 0.9\. It has \[0.999, 0.5\]"):
+    with pytest.raises(dj.UsageError, match=r"no EMA at rate 0.9\. It has \[0.999, 0.05\]"):
         dj.load(run, ema=0.9)
     with pytest.raises(dj.UsageError, match=r"no checkpoint at step 3\. It has \[6\]"):
         dj.load(run, step=3)

@@ -104,7 +104,8 @@ def test_pmap_and_all_devices_agree_with_one_device_and_share_checkpoints(tmp_pa
         for step in range(3):
             batch = data.batch(0, step, 8)
             one, _ = single(one, batch, key)
-            many, _ = mapped(many, jax.tree.map(lambda a: a.reshape(4, 2, *a.shape[1:]), batch), key)
+            parts = jax.tree.map(lambda a: a.reshape(4, 2, *a.shape[1:]), batch)
+            many, _ = mapped(many, parts, key)
         chex.assert_trees_all_close(one, jax.tree.map(lambda a: np.asarray(a)[3], many), atol=1e-6)
         """
     run_python(setup + on_four, devices=4)
