@@ -9,6 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def namespace(x: Any) -> Any:
+    """NumPy for host values, where it is far quicker on scalars, and jax.numpy for arrays."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
 def safe_sqrt(x: Any) -> Any:
     """√max(x, 0), with a zero gradient where the true one is infinite."""
     if not isinstance(x, jax.Array):
@@ -44,6 +49,11 @@ def example_keys(key: jax.Array, n: int, first: Any = 0) -> jax.Array:
 def draw_normal(keys: jax.Array, draw: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Standard noise that depends on each example's key and the number of the draw alone."""
     return jax.vmap(lambda k: jax.random.normal(jax.random.fold_in(k, draw), shape, dtype))(keys)
+
+
+def gaussian_log_density(x: jax.Array, mean: Any, std: Any) -> jax.Array:
+    """log N(x; mean, std² I) for each example."""
+    return jax.scipy.stats.norm.logpdf(x, mean, std).reshape(len(x), -1).sum(1)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,16 @@ CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
         UNCLIPPED | {"variance_type": "fixed_large"},
         {},
     ),
+    "ddpm:variance=learned": (
+        diffusers.DDPMScheduler,
+        UNCLIPPED | {"variance_type": "learned_range"},
+        {},
+    ),
+    "dpmpp-2m": (diffusers.DPMSolverMultistepScheduler, {}, {}),
+    "dpmpp-sde": (diffusers.DPMSolverMultistepScheduler, {"algorithm_type": "sde-dpmsolver++"}, {}),
+    "unipc": (diffusers.UniPCMultistepScheduler, {}, {}),
+    "unipc:order=1": (diffusers.UniPCMultistepScheduler, {"solver_order": 1}, {}),
+    "heun": (diffusers.HeunDiscreteScheduler, {}, {}),
     "ddim": (diffusers.DDIMScheduler, UNCLIPPED, {}),
     "ddim:eta=0.5": (diffusers.DDIMScheduler, UNCLIPPED, {"eta": 0.5}),
     "f-pndm": (diffusers.PNDMScheduler, PNDM, {}),
@@ -39,11 +49,17 @@ def run(name: str, grid: str, steps: int, x: torch.Tensor, noise: torch.Tensor) 
     kind, options, step_options = CASES[name]
     scheduler = kind(timestep_spacing=grid, **options)
     scheduler.set_timesteps(steps)
-    draws = iter(noise)
-    with mock.patch(f"{kind.__module__}.randn_tensor", side_effect=draws, create=True):
+    if name == "heun":  # Its state is x/α.
+        x = x * (1 + scheduler.sigmas[0] ** 2) ** 0.5
+    with mock.patch(f"{kind.__module__}.randn_tensor", side_effect=iter(noise), create=True):
         for index in scheduler.timesteps:
-            signal = float(scheduler.alphas_cumprod[index])
-            output = eps(x, float(index), signal**0.5, (1 - signal) ** 0.5)
+            state, signal = (
+                scheduler.scale_model_input(x, index),
+                float(scheduler.alphas_cumprod[int(index)]),
+            )
+            output = eps(state, float(index), signal**0.5, (1 - signal) ** 0.5)
+            if "learned" in name:
+                output = torch.cat([output, torch.sin(3 * state)], 1)
             x = scheduler.step(output, index, x, **step_options).prev_sample
     return x.numpy()
 
@@ -54,9 +70,12 @@ def main() -> None:
     noise = torch.randn(50, 4, 6, generator=generator)
     arrays = {"x": x.numpy(), "noise": noise.numpy()}
     for name in CASES:
-        for grid, steps in (("leading", 10), ("leading", 50), ("trailing", 20)):
-            # There, diffusers adds the large variance's noise to its final, clean sample.
-            if (name, grid) == ("ddpm:variance=large", "trailing"):
+        for grid, steps in (("leading", 10), ("leading", 50), ("trailing", 10), ("trailing", 20)):
+            # With "trailing", diffusers adds these variances' noise to its final, clean sample.
+            if grid == "trailing" and name.startswith("ddpm:"):
+                continue
+            # These space "leading" in a way of their own.
+            if grid == "leading" and name.startswith(("dpmpp", "unipc", "heun")):
                 continue
             arrays[f"{name} {grid} {steps}"] = run(name, grid, steps, x, noise)
     for grid in ("leading", "trailing", "linspace"):

@@ -11,11 +11,10 @@ from diffuse_jax.analysis.distances import rms_error, sliced_wasserstein
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.models import Model, Units
 from diffuse_jax.processes import Process
-from diffuse_jax.sampling.integrators import Integrator, ode
-from diffuse_jax.sampling.plan import Plan
-from diffuse_jax.sampling.sampler import Sampler, get
+from diffuse_jax.sampling.integrators import ode
+from diffuse_jax.sampling.sampler import Sampler
 from diffuse_jax.sampling.scan import prepare
-from diffuse_jax.sampling.schedule import BudgetError, is_adaptive, schedule
+from diffuse_jax.sampling.schedule import BudgetError, is_adaptive, is_stochastic, resolve, schedule
 from diffuse_jax.sampling.solve import sample
 
 
@@ -62,6 +61,12 @@ class Comparison:
         """What a perfect sampler scores on average."""
         return float(np.mean(self.floors))
 
+    def plot(self) -> Any:
+        """A Matplotlib figure of both measures against network calls."""
+        from diffuse_jax.analysis.figures import errors
+
+        return errors(self)
+
     def by_sampler(self) -> dict[str, list[Result]]:
         groups: dict[str, list[Result]] = {}
         for result in self.results:
@@ -74,14 +79,12 @@ def cells(
 ) -> list[Cell]:
     """What `compare` will run. A budget too small for a sampler's first step is left out."""
     found = []
-    for sampler in map(get, samplers):
-        stochastic = not isinstance(sampler, Integrator) or sampler.settings.eta > 0
+    for sampler in (resolve(process, name) for name in samplers):
         if is_adaptive(sampler):
-            schedule(process, sampler, None, None, None, None)
             fixed = not {"rtol", "atol"}.isdisjoint(dict(sampler.options))
             for tuned in [sampler] if fixed else [sampler(rtol=t, atol=t) for t in tolerances]:
                 setting = f"rtol {tuned.settings.rtol:g}"  # type: ignore[attr-defined]
-                found.append(Cell(str(sampler), setting, tuned, None, stochastic))
+                found.append(Cell(str(sampler), setting, tuned, None, is_stochastic(tuned)))
             continue
         for budget in sorted(nfe):
             try:
@@ -90,7 +93,7 @@ def cells(
                 if budget == max(nfe):
                     raise
                 continue
-            noisy = method.stochastic if isinstance(method, Plan) else stochastic
+            noisy = is_stochastic(method)
             found.append(Cell(str(sampler), f"{len(times) - 1} steps", sampler, budget, noisy))
     if not found:
         raise UsageError("There is nothing to compare. Give at least one sampler and one budget.")

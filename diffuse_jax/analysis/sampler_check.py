@@ -58,16 +58,27 @@ def check_sampler(
     interior = np.array([0.6, 0.2]) * process.t_max
     if process.default_grid != "uniform":
         interior = grid(process, 10)[[4, 8]]
-    errors = {
-        n: float(np.hypot(*moment_errors(sampler, process, np.linspace(*interior, n + 1))))
-        for n in (10, 20, 40, 80, 160)
-    }
-    order = float(np.log2(errors[80] / errors[160]))
+
+    def errors_on(power: int) -> dict[int, float]:
+        grids = {n: np.linspace(0, 1, n + 1) ** power for n in (10, 20, 40, 80, 160)}
+        return {
+            n: float(np.hypot(*moment_errors(sampler, process, np.interp(u, [0, 1], interior))))
+            for n, u in grids.items()
+        }
+
+    def order_of(errors: dict[int, float]) -> float:
+        return float(np.log2(errors[80] / errors[160]))
+
+    # Fixed weights need even steps, and a start at low order needs short first steps.
+    errors = max(errors_on(1), errors_on(2), key=order_of)
+    order = order_of(errors)
     ends = moment_errors(sampler, process, whole.times)
     return SamplerCheck(str(sampler), whole.stochastic, order, errors, steps, whole.nfe, *ends)
 
 
-def moment_errors(sampler: Sampler, process: LinearProcess, times: Any) -> tuple[float, float]:
+def moment_errors(
+    sampler: Sampler, process: LinearProcess, times: Any, std: float = STD
+) -> tuple[float, float]:
     """The errors in the mean and the standard deviation at the last time, from an exact start."""
     draws = max(max(row, default=0) for row in plan(process, sampler, times=times).draws)
     counter = itertools.count(2)
@@ -75,16 +86,15 @@ def moment_errors(sampler: Sampler, process: LinearProcess, times: Any) -> tuple
     def basis(i: int) -> np.ndarray:
         return np.eye(1, draws + 2, i)[0]
 
+    def spread(t: Level) -> float:
+        return np.hypot(t.alpha * std, t.sigma)
+
     def predict(x: np.ndarray, t: Level) -> Prediction:
-        pull = (x - t.alpha * MEAN * basis(0)) / _spread(t) ** 2
-        return Prediction(MEAN * basis(0) + t.alpha * STD**2 * pull, t.sigma * pull)
+        pull = (x - t.alpha * MEAN * basis(0)) / spread(t) ** 2
+        return Prediction(MEAN * basis(0) + t.alpha * std**2 * pull, t.sigma * pull)
 
     first, *_, last = levels = process.host_levels(times)
-    start = first.alpha * MEAN * basis(0) + _spread(first) * basis(1)
+    start = first.alpha * MEAN * basis(0) + spread(first) * basis(1)
     with on_host(), np.errstate(all="ignore"):
-        end = np.asarray(sampler.run(predict, lambda: basis(next(counter)), start, levels))
-    return float(end[0] - last.alpha * MEAN), float(np.linalg.norm(end[1:]) - _spread(last))
-
-
-def _spread(t: Level) -> float:
-    return np.hypot(t.alpha * STD, t.sigma)
+        end = np.asarray(sampler.run(predict, lambda *_: basis(next(counter)), start, levels))
+    return float(end[0] - last.alpha * MEAN), float(np.linalg.norm(end[1:]) - spread(last))

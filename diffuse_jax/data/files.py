@@ -1,9 +1,11 @@
 """Finds examples and labels in .npy and .npz files and in folders of IDX files."""
 
+import contextlib
 import gzip
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +30,8 @@ def open_dataset(source: str | os.PathLike[str], labelled: bool = False) -> Data
             f"The data source {str(source)!r} does not exist. Give a .npy or .npz file, a folder "
             f"of IDX files, or one of {', '.join(TOYS)}."
         )
-    try:
-        x, labels = _read_idx_folder(path) if path.is_dir() else _read_numpy(path)
-    except UsageError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"Cannot read {path}: {error}. Save or download it again.") from error
+    with reading(path):
+        x, labels = _read_idx_folder(path) if path.is_dir() else read_numpy(path)
     if labelled and labels is None:
         raise UsageError(
             f"{path} has no labels. Add an array named 'labels' to a .npz file, or train with "
@@ -44,7 +42,21 @@ def open_dataset(source: str | os.PathLike[str], labelled: bool = False) -> Data
     return dataset
 
 
-def _read_numpy(path: Path) -> tuple[np.ndarray, Any]:
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the many ways in which a file can be damaged into one refusal."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(
+            f"Cannot read {path}: {error}. Check the path, or save it again."
+        ) from error
+
+
+def read_numpy(path: Path) -> tuple[np.ndarray, Any]:
+    """The examples, and the labels or None."""
     if path.suffix.lower() not in (".npy", ".npz"):
         raise UsageError(f"{path} is not a .npy or .npz file. Save the data with numpy.save.")
     content = np.load(path, mmap_mode="r", allow_pickle=False)

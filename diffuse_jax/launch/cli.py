@@ -11,6 +11,15 @@ from typing import Any
 from diffuse_jax.errors import RunError, UsageError, check_count
 from diffuse_jax.launch import host
 
+_NEEDS = {
+    "rescale": ["guidance"],
+    "interval": ["guidance"],
+    "input": ["mask", "strength"],
+    "mask": ["input"],
+    "strength": ["input"],
+    "resample": ["mask"],
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
@@ -56,7 +65,22 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("model", metavar="MODEL", help="a run folder, diffusers folder or hub id")
         sub.add_argument("--seed", type=int, default=0, help="default: 0")
         sub.add_argument("--ema", type=_ema, default=True, help="an EMA rate of the run, or none")
-        sub.add_argument("--clip", action="store_true", help="clip each x0 estimate to [-1, 1]")
+        sub.add_argument("--decoder", help="a registered function that turns latents into pictures")
+        limit = sub.add_mutually_exclusive_group()
+        limit.add_argument("--clip", action="store_true", help="clip each x0 estimate to [-1, 1]")
+        limit.add_argument("--threshold", type=float, metavar="Q", help="dynamic thresholding")
+        guidance = sub.add_argument_group("classifier-free guidance")
+        guidance.add_argument("--guidance", type=float, metavar="SCALE", help="1 is none")
+        guidance.add_argument("--rescale", type=float, metavar="SHARE", help="default: 0")
+        guidance.add_argument("--interval", type=float, nargs=2, metavar="T", help="default: all")
+
+    def sampler_arguments(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--sampler", help="a name, with any options: f-pndm, ddim:eta=0.5, ...")
+        sub.add_argument("--steps", type=int, help="the number of intervals (default: 50)")
+        sub.add_argument("--grid", help="uniform, quadratic, log-snr, karras, leading, ...")
+        sub.add_argument("--batch-size", type=int, help="default: 16 images or 4096 small examples")
+        sub.add_argument("--label", type=int, help="a class, or -1 for none")
+        sub.add_argument("--overwrite", action="store_true", help="replace other results in --out")
 
     for name, summary in (
         ("run", "train, compare samplers and write report.html"),
@@ -73,14 +97,20 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("sample", _sample, "write samples.npz and grid.png", "a new one in samples/")
     model_arguments(sub)
     sub.add_argument("--n", type=int, help="how many (default: 16 images or 4096 small examples)")
-    sub.add_argument("--sampler", help="a name, with any options: f-pndm, ddim:eta=0.5, ...")
-    length = sub.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=int, help="the number of intervals (default: 50)")
-    length.add_argument("--nfe", type=int, help="a budget of network calls")
-    sub.add_argument("--grid", help="uniform, quadratic, log-snr, karras, leading, ...")
-    sub.add_argument("--batch-size", type=int, help="default: 16 images or 4096 small examples")
-    sub.add_argument("--label", type=int, help="a class, or -1 for none (default: each in turn)")
-    sub.add_argument("--overwrite", action="store_true", help="replace other samples in --out")
+    sampler_arguments(sub)
+    sub.add_argument("--nfe", type=int, help="a budget of network calls, in place of --steps")
+    start = sub.add_argument_group("starting from data")
+    start.add_argument("--input", type=Path, metavar="FILE", help="an image, .npy or .npz")
+    job = start.add_mutually_exclusive_group()
+    job.add_argument("--mask", type=Path, metavar="FILE", help="inpaint: keep what is white or 1")
+    job.add_argument("--strength", type=float, help="edit: the share of noise to add, from 0 to 1")
+    job.add_argument("--latents", type=Path, metavar="FILE", help="solve from what invert wrote")
+    start.add_argument("--resample", type=int, help="with --mask, take each step that many times")
+
+    sub = command("invert", _sample, "find the noise that gives some data", "a new one in samples/")
+    model_arguments(sub)
+    sub.add_argument("input", type=Path, metavar="INPUT", help="an image, .npy or .npz")
+    sampler_arguments(sub)
 
     sub = command("compare", _compare, "compare samplers and write report.html", "the run folder")
     model_arguments(sub)
@@ -98,10 +128,10 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _sample(args: argparse.Namespace) -> None:
-    for name in ("n", "steps", "nfe", "batch_size"):
-        if getattr(args, name) is not None:
+    for name in ("n", "steps", "nfe", "batch_size", "resample"):
+        if getattr(args, name, None) is not None:
             check_count(f"--{name.replace('_', '-')}", getattr(args, name))
-    _start(args, "sample").sample(args)
+    getattr(_start(args, args.name), args.name)(args)
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -114,6 +144,10 @@ def _compare(args: argparse.Namespace) -> None:
 def _start(args: argparse.Namespace, command: str) -> Any:
     """Set up the process, import the user's modules, and give the command's own."""
     check_count("--seed", getattr(args, "seed", 0), 0)
+    for option, needed in _NEEDS.items():
+        given = [getattr(args, name, None) is not None for name in (option, *needed)]
+        if given[0] and not any(given[1:]) and (option, args.name) != ("input", "invert"):
+            raise UsageError(f"--{option} needs {' or '.join(f'--{name}' for name in needed)}.")
     host.configure()
     for module in args.modules:
         is_file = module.endswith(".py")

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from diffuse_jax.models import Model
-from diffuse_jax.models.wrappers import clip
+from diffuse_jax.errors import UsageError
+from diffuse_jax.models import DECODERS, Model
+from diffuse_jax.models.guidance import classifier_free
+from diffuse_jax.models.wrappers import clip, threshold
 from diffuse_jax.storage.load import load
 
 
@@ -23,6 +25,16 @@ def progress_bar(description: str, unit: str, **options: Any) -> Any:
 
 def open_model(args: argparse.Namespace) -> Model:
     model = load(args.model, ema=args.ema)
+    if args.decoder is not None:
+        model = model.replace(decode=DECODERS[args.decoder])
+    if args.guidance is not None:
+        options: Any = {
+            "rescale": args.rescale or 0.0,
+            "interval": args.interval or (0.0, math.inf),
+        }
+        model = classifier_free(model, args.guidance, **options)
+    if args.threshold is not None:
+        model = threshold(model, args.threshold)
     return clip(model) if args.clip else model
 
 
@@ -36,6 +48,17 @@ def usual_batch(shape: tuple[int, ...]) -> int:
 
 def each_label_in_turn(model: Model, n: int) -> np.ndarray | None:
     return None if model.classes is None else np.arange(n, dtype=np.int32) % model.classes
+
+
+def chosen_label(model: Model, args: argparse.Namespace) -> np.ndarray | None:
+    """--label as one row of a condition."""
+    if args.label is None:
+        if args.guidance is not None and (args.input or getattr(args, "latents", None)):
+            raise UsageError("Guidance needs a class to guide towards. Add --label.")
+        return None
+    if model.classes is None:
+        raise UsageError("--label needs a model trained with data.conditional=true.")
+    return np.asarray(model.check_cond(args.label, 1))
 
 
 def new_folder(parent: str, model: str) -> Path:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from diffuse_jax.models import Model
+
 
 def to_uint8(x: np.ndarray) -> np.ndarray:
     """[−1, 1] to 0..255."""
@@ -35,12 +37,15 @@ def mosaic(images: np.ndarray, columns: int | None = None, width: int = 512) -> 
     return Image.fromarray(sheet.repeat(zoom, 0).repeat(zoom, 1))
 
 
-def save_overview(samples: np.ndarray, path: Path) -> None:
+def save_overview(model: Model, samples: np.ndarray, path: Path) -> None:
     """The first images as a grid, points as a scatter plot, or signals as lines."""
+    if model.decode is not None:
+        latents = samples[:64] / 127.5 - 1 if samples.dtype == np.uint8 else samples[:64]
+        samples = to_uint8(np.asarray(model.pictures(latents)))
     if is_picture(samples.shape[1:]):
         shown = samples[:64]
         mosaic(shown if shown.dtype == np.uint8 else stretch(shown, shown)).save(path)
         return
-    from diffuse_jax.launch import figures
+    from diffuse_jax.analysis import figures
 
     figures.samples({"": samples}, samples, size=5).savefig(path, dpi=130)

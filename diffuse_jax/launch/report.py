@@ -12,8 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from diffuse_jax.analysis import figures
 from diffuse_jax.analysis.comparison import Comparison
-from diffuse_jax.launch import figures, pictures
+from diffuse_jax.launch import pictures
 from diffuse_jax.models import Model
 from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.storage.run import RunFolder
@@ -62,7 +63,7 @@ def render(
         f"{name}, {best.nfe} calls": best.samples
         for name, (*_, best) in comparison.by_sampler().items()
     }
-    draw = _draw_images if pictures.is_picture(model.shape) else _draw_points
+    draw = _draw_images if model.decode or pictures.is_picture(model.shape) else _draw_points
     samples, trajectories = draw(model, sets, paths, comparison.target)
     config = run and run.path / "config.yaml"
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
@@ -94,7 +95,10 @@ def _draw_points(model: Model, sets: Any, paths: Any, like: np.ndarray) -> tuple
 
 def _draw_images(model: Model, sets: Any, paths: Any, like: np.ndarray) -> tuple[Any, Any]:
     def strip(x: Any, columns: int) -> str:
-        x = pictures.to_uint8(x) if model.units.image else pictures.stretch(x, like)
+        if model.decode or model.units.image:
+            x = pictures.to_uint8(np.asarray(model.pictures(model.units.to_data(x))))
+        else:
+            x = pictures.stretch(x, like)
         return _embed(pictures.mosaic(x, columns, width=0))
 
     def film(path: Solution) -> str:

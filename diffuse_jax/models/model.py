@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,10 @@ from diffuse_jax.models.predictions import COEFFICIENTS, Prediction, from_output
 from diffuse_jax.numerics import as_float, is_traced
 from diffuse_jax.processes import Level, LinearProcess, Process
 from diffuse_jax.processes.base import require_linear
+from diffuse_jax.registry import Registry
+
+# Functions for `Model.decode`, which the command line names with --decoder.
+DECODERS: Registry[Callable[[jax.Array], jax.Array]] = Registry("decoder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,27 @@ class Units:
         return x * np.array(self.scale, x.dtype) + np.array(self.shift, x.dtype)
 
     def from_data(self, x: Any) -> Any:
-        return (x - np.array(self.shift, np.float32)) / np.array(self.scale, np.float32)
+        return (x - np.array(self.shift, x.dtype)) / np.array(self.scale, x.dtype)
+
+    def solution_to_data(self, result: Any) -> Any:
+        """What a solve returned, an array or a `Solution`, in the data's units."""
+        if self == Units(image=self.image):
+            return result
+        if not hasattr(result, "states"):
+            return self.to_data(result)
+        parts = {name: getattr(result, name) for name in ("x", "states", "x0")}
+        return result._replace(**jax.tree.map(self.to_data, parts))
+
+    def log_volume(self, shape: tuple[int, ...]) -> float:
+        """log |∂data/∂state| for one example."""
+        return float(np.log(np.broadcast_to(self.scale, shape)).sum())
+
+
+class Observation(NamedTuple):
+    """A `cond` in two parts: `y` for a wrapper, and `cond` for the model inside it."""
+
+    y: Any
+    cond: Any = None
 
 
 @jax.tree_util.register_pytree_node_class
@@ -50,6 +74,7 @@ class Model:
         predicts: "eps", "x0", "v", "score" or "velocity".
         classes: The number of labels, if `cond` is a label. It lets wrong labels be refused.
         units: How `dj.sample` maps states to the data's own units.
+        decode: For a model of latents, a function from a batch of samples to images in [−1, 1].
     """
 
     process: Process
@@ -59,6 +84,7 @@ class Model:
     predicts: str = "eps"
     classes: int | None = None
     units: Units = Units()
+    decode: Callable[[jax.Array], jax.Array] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(n) for n in np.atleast_1d(self.shape)))
@@ -89,28 +115,55 @@ class Model:
         x = as_float(x)
         if kind == self.predicts:
             return self.output(x, t, cond)
-        return to_output(kind, self.predict(x, t, cond), self._level(x, t))
+        return to_output(kind, self.predict(x, t, cond), self.level(x, t))
 
     def predict(self, x: Any, t: Any, cond: Any = None) -> Prediction:
         """x̂_0 and ε̂ from one network call. `t` is a scalar or `(batch,)`."""
+        return self.predict_with_variance(x, t, cond)[0]
+
+    def predict_with_variance(
+        self, x: Any, t: Any, cond: Any = None, needed: bool = False
+    ) -> tuple[Prediction, Any]:
+        """Also the learned variance, from 0 at DDPM's small one to 1 at its large one, or None."""
         x = as_float(x)
-        return from_output(self.predicts, self.output(x, t, cond), x, self._level(x, t))
+        output, half = self._halves(x, t, cond, None)
+        if needed and half is None:
+            raise UsageError(
+                "A learned variance needs a network that outputs twice the channels, and this one "
+                "does not. Use the variance 'small' or 'large'."
+            )
+        prediction = from_output(self.predicts, output, x, self.level(x, t))
+        return prediction, None if half is None else (half + 1) / 2
+
+    def denoise(self, x: Any, t: Any, cond: Any = None) -> tuple[jax.Array, jax.Array | None]:
+        """x̂_0, and the variance half of the output or None: what a wrapper passes on."""
+        output, half = self._halves(x, t, cond, None)
+        return from_output(self.predicts, output, x, self.level(x, t)).x0, half
 
     def output(self, x: Any, t: Any, cond: Any = None, key: jax.Array | None = None) -> jax.Array:
         """The network's own prediction, in the precision of `x`, without any variance half."""
+        return self._halves(x, t, cond, key)[0]
+
+    def _halves(self, x: Any, t: Any, cond: Any, key: Any) -> tuple[jax.Array, jax.Array | None]:
         x = self.check_batch(x)
         if jnp.shape(t) not in ((), (len(x),)):
             raise UsageError(f"t must be a scalar or have shape ({len(x)},), got {jnp.shape(t)}.")
         t = jnp.broadcast_to(jnp.asarray(t, x.dtype), (len(x),))
         extra = {"key": key} if key is not None and _takes_key(self.apply) else {}
         output = self.apply(self.params, x, t, self.check_cond(cond, len(x)), **extra)
-        channels = x.shape[-1]
-        if jnp.shape(output) not in (x.shape, (*x.shape[:-1], 2 * channels)):
+        if jnp.shape(output) == x.shape:
+            return output.astype(x.dtype), None
+        if jnp.shape(output) != (*x.shape[:-1], 2 * x.shape[-1]):
             raise UsageError(
                 f"apply returned shape {jnp.shape(output)} for x of shape {x.shape}. It must "
                 "return the shape of x, or twice the channels if it also predicts a variance."
             )
-        return output[..., :channels].astype(x.dtype)
+        mean, half = jnp.split(output.astype(x.dtype), 2, axis=-1)
+        return mean, half
+
+    def pictures(self, samples: Any) -> jax.Array:
+        """`samples` as they are shown: through `decode`, if the model has one."""
+        return samples if self.decode is None else self.decode(samples)
 
     def check_batch(self, x: Any) -> jax.Array:
         """`x` as a float array, if it is a batch of this model's examples."""
@@ -122,9 +175,9 @@ class Model:
         return as_float(x)
 
     def check_cond(self, cond: Any, n: int) -> Any:
-        """`cond` with a leading axis of `n` on each leaf. Scalars are repeated."""
-        if isinstance(cond, list | range) and all(np.isscalar(item) for item in cond):
-            cond = np.array(cond)
+        """`cond` with a leading axis of `n` on each leaf. Scalars and single rows are repeated."""
+        if isinstance(cond, Observation):
+            return Observation(_batched(cond.y, n), self.check_cond(cond.cond, n))
         if self.classes is not None and cond is not None and not is_traced(cond):
             labels = np.asarray(cond)
             if labels.dtype.kind not in "iu" or labels.min() < -1 or labels.max() >= self.classes:
@@ -132,14 +185,7 @@ class Model:
                     f"Labels must be whole numbers from 0 to {self.classes - 1}, or -1 for none; "
                     f"got {labels.dtype} values from {labels.min()} to {labels.max()}."
                 )
-
-        def batched(leaf: Any) -> jax.Array:
-            leaf = jnp.asarray(leaf)
-            if leaf.ndim and len(leaf) != n:
-                raise UsageError(f"cond must be a scalar or have {n} rows, got shape {leaf.shape}.")
-            return leaf if leaf.ndim else jnp.broadcast_to(leaf, (n,))
-
-        return jax.tree.map(batched, cond)
+        return _batched(cond, n)
 
     def prepared(self) -> "Model":
         """The same function, with the work that depends on `params` alone done ahead."""
@@ -160,7 +206,8 @@ class Model:
     def replace(self, **changes: Any) -> "Model":
         return dataclasses.replace(self, **changes)
 
-    def _level(self, x: jax.Array, t: Any) -> Level:
+    def level(self, x: jax.Array, t: Any) -> Level:
+        """The process at `t`, shaped to broadcast against the batch `x`."""
         process = require_linear(self.process, "Converting a score")
         return process.level(jnp.asarray(t, x.dtype)).like(x)
 
@@ -196,6 +243,21 @@ class _Prepared:
 
     def __call__(self, *args: Any) -> jax.Array:
         return self.apply(*args)
+
+
+def _batched(tree: Any, n: int) -> Any:
+    if isinstance(tree, list | range) and all(np.isscalar(item) for item in tree):
+        tree = np.array(tree)
+
+    def batched(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        if leaf.shape[:1] not in ((), (1,), (n,)):
+            raise UsageError(
+                f"cond must be a scalar or have 1 or {n} rows, got shape {leaf.shape}."
+            )
+        return jnp.broadcast_to(leaf, (n, *leaf.shape[1:]))
+
+    return jax.tree.map(batched, tree)
 
 
 def _takes_key(apply: Callable[..., Any]) -> bool:

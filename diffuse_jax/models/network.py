@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from diffuse_jax.models.predictions import output_scale
-from diffuse_jax.processes import LinearProcess, Process
+from diffuse_jax.numerics import per_example
+from diffuse_jax.processes import SDE, LinearProcess, Process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,13 @@ class Preconditioned:
     def __call__(
         self, params: Any, x: jax.Array, t: jax.Array, cond: Any, key: jax.Array | None = None
     ) -> jax.Array:
-        c_in = c_out = 1.0
+        c_in: Any = 1.0
+        c_out: Any = 1.0
         if isinstance(self.process, LinearProcess):
             level = self.process.level(t).like(x)
             c_in, c_out = 1 / level.norm, output_scale(self.predicts, level)
+        elif isinstance(self.process, SDE):
+            c_out = per_example(1 / self.process.spread(t), x)
         return c_out * self.network(params, c_in * x, self.process.label(t), cond, key=key)
 
     def prepare(self, params: Any) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse_jax.errors import UsageError
-from diffuse_jax.numerics import as_float, on_host, per_example, safe_sqrt
+from diffuse_jax.numerics import as_float, namespace, on_host, per_example, safe_sqrt
 from diffuse_jax.registry import Registry
 
 PROCESSES: Registry[Callable[..., "Process"]] = Registry("process")
@@ -32,11 +32,12 @@ class Process(abc.ABC):
     t_min: float
     t_max: float
     default_grid: ClassVar[str] = "uniform"
+    default_sampler: ClassVar[str] = "unipc"
 
     def __post_init__(self) -> None:
         self.require(0 < self.t_min < self.t_max, "0 < t_min < t_max")
 
-    def require(self, holds: bool, rule: str) -> None:
+    def require(self, holds: Any, rule: str) -> None:
         if not holds:
             raise UsageError(f"{self!r} must have {rule}.")
 
@@ -47,10 +48,6 @@ class Process(abc.ABC):
     @abc.abstractmethod
     def diffusion(self, t: Any) -> jax.Array:
         """g(t)."""
-
-    @abc.abstractmethod
-    def prior(self, z: jax.Array, t: float) -> jax.Array:
-        """Standard noise `z` mapped to the state from which sampling starts at time `t`."""
 
     @property
     def horizon(self) -> float:
@@ -89,6 +86,7 @@ class LinearProcess(Process):
         return self.level(t).g
 
     def prior(self, z: jax.Array, t: float) -> jax.Array:
+        """Standard noise `z` as the state from which sampling starts at time `t`."""
         return float(self.host_levels([t])[0].norm) * z
 
     def level(self, t: Any) -> "Level":
@@ -108,14 +106,20 @@ class LinearProcess(Process):
         """The time in [t_min, horizon] at which σ : α is in the given proportion."""
         sigma = as_float(sigma)
 
-        def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            low, high = bounds
-            t = jnp.sqrt(low * high)
-            noisier = self.sigma(t) * alpha > sigma * self.alpha(t)
-            return jnp.where(noisier, low, t), jnp.where(noisier, t, high)
+        def excess(t: jax.Array) -> jax.Array:
+            return self.sigma(t) * alpha - sigma * self.alpha(t)
 
-        start = jnp.full_like(sigma, self.t_min), jnp.full_like(sigma, self.horizon)
-        return jax.lax.fori_loop(0, jnp.finfo(sigma.dtype).nmant + 5, halve, start)[1]
+        def bisect(excess: Any, low: jax.Array) -> jax.Array:
+            def halve(_: int, bounds: Any) -> Any:
+                t = jnp.sqrt(bounds[0] * bounds[1])
+                past = excess(t) > 0
+                return jnp.where(past, bounds[0], t), jnp.where(past, t, bounds[1])
+
+            bounds = low, jnp.full_like(low, self.horizon)
+            return jax.lax.fori_loop(0, jnp.finfo(low.dtype).nmant + 5, halve, bounds)[1]
+
+        start = jnp.full_like(sigma, self.t_min)
+        return jax.lax.custom_root(excess, start, bisect, lambda g, y: y / g(jnp.ones_like(y)))
 
     def warn_if_far_from_prior(self) -> None:
         end = self.host_levels([self.t_max])[0]
@@ -150,6 +154,11 @@ class Level:
         return self.sigma / self.alpha
 
     @property
+    def log_snr(self) -> Any:
+        """log(α²/σ²)."""
+        return -2 * namespace(self.t).log(self.ratio)
+
+    @property
     def norm(self) -> Any:
         """√(α² + σ²), the scale of x for data of unit variance."""
         return (self.alpha**2 + self.sigma**2) ** 0.5
@@ -173,6 +182,14 @@ class Level:
         if isinstance(t, jax.Array):
             return self.process.level(jnp.maximum(t, self.process.t_min))
         return self.process.host_levels([max(t, self.process.t_min)])[0]
+
+    def at_ratio(self, ratio: Any) -> "Level":
+        """The same process where σ/α is `ratio`, or at `t_max` if that is sooner."""
+        process = self.process
+        if isinstance(ratio, jax.Array):
+            return self.at(jnp.minimum(process.time_at(ratio), process.t_max))
+        (t,) = host_map(type(process).time_at, process, np.array([ratio]))
+        return self.at(min(t, process.t_max))
 
     def like(self, x: Any) -> "Level":
         """This level, with per-example fields shaped to broadcast against the batch `x`."""

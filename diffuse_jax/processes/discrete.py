@@ -11,8 +11,9 @@ import numpy as np
 
 from diffuse_jax.errors import UsageError, check_count, unknown
 from diffuse_jax.numerics import as_float
-from diffuse_jax.processes.base import register
+from diffuse_jax.processes.base import LinearProcess, register, require_linear
 from diffuse_jax.processes.continuous import Cosine, VariancePreserving
+from diffuse_jax.processes.general import LinearSDE
 
 MAX_CHAIN_STEPS = 1_000_000
 # x̂_0 = (x − σ ε̂)/α. Below this α, a good network's error in ε̂ swamps the data.
@@ -60,9 +61,26 @@ class Discrete(VariancePreserving):
     @classmethod
     def cosine(cls, steps: int = 1000) -> "Discrete":
         """`Cosine` read at T even times, with β clipped to 0.999."""
-        levels = Cosine().host_levels(np.linspace(0, 1, steps + 1))
-        alpha = np.array([level.alpha for level in levels])
+        return cls.from_sde(Cosine(t_max=1.0), steps)
+
+    @classmethod
+    def from_sde(cls, process: LinearProcess, steps: int = 1000) -> "Discrete":
+        """The chain with the process's σ/α at T even times, and β clipped to 0.999."""
+        times = np.linspace(0, process.t_max, check_count("steps", steps, 2, MAX_CHAIN_STEPS) + 1)
+        levels = require_linear(process, "A chain").host_levels(times)
+        alpha = np.array([level.alpha / level.norm for level in levels])
         return cls(np.minimum(1 - (alpha[1:] / alpha[:-1]) ** 2, 0.999))
+
+    def to_sde(self) -> LinearSDE:
+        """The same process as a drift and a diffusion, with the rate −T log(1 − β_k) in step k."""
+        rates = -self.steps * np.log1p(-np.array(self.betas))
+
+        def rate(t: jax.Array) -> jax.Array:
+            return jnp.asarray(rates, t.dtype)[self._step(self._position(t)) - 1]
+
+        return LinearSDE(
+            lambda t: -rate(t) / 2, lambda t: rate(t) ** 0.5, self.t_min, 1, self.steps
+        )
 
     def __hash__(self) -> int:
         return hash((self.steps, self.betas[0], self.betas[-1]))  # jit asks on every call.
@@ -93,8 +111,7 @@ class Discrete(VariancePreserving):
 
     def log_alpha(self, t: Any) -> jax.Array:
         position = self._position(t)
-        # A grid point belongs to the step that ends there, which is the one sampling undoes next.
-        end = jnp.clip(jnp.ceil(position), 1, self.steps).astype(jnp.int32)
+        end = self._step(position)
         values = jnp.asarray(self._log_alphas, position.dtype)
         slopes = jnp.asarray(np.diff(self._log_alphas), position.dtype)
         inside = values[end] + (position - end) * slopes[end - 1]
@@ -103,6 +120,10 @@ class Discrete(VariancePreserving):
     def label(self, t: Any) -> jax.Array:
         """The index k, as networks trained on the chain expect it."""
         return self._position(t) - 1
+
+    def _step(self, position: jax.Array) -> jax.Array:
+        """From 1 to T. A grid point belongs to the step that ends there, which is undone next."""
+        return jnp.clip(jnp.ceil(position), 1, self.steps).astype(jnp.int32)
 
     def _position(self, t: Any) -> jax.Array:
         """T·t, made a whole number where only rounding keeps it from being one."""

@@ -1,5 +1,6 @@
 """Time grids: `steps + 1` decreasing float64 times that end at 0."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,23 @@ from diffuse_jax.registry import Registry
 
 MAX_STEPS = 100_000
 
-# Each entry gives the `steps` times at which the intervals begin.
-GRIDS: Registry[Callable[[Process, int], np.ndarray]] = Registry("grid")
+# Each entry gives the `steps` times at which the intervals begin, from a given first time.
+GRIDS: Registry[Callable[[Process, int, float], np.ndarray]] = Registry("grid")
 
 
-def grid(process: Process, steps: int, name: str | None = None) -> np.ndarray:
-    """The grid `name`, or the process's default one, with `steps` intervals."""
-    starts = GRIDS[name or process.default_grid](process, check_count("steps", steps, 1, MAX_STEPS))
+def grid(
+    process: Process, steps: int, name: str | None = None, start: float | None = None
+) -> np.ndarray:
+    """The grid `name`, or the process's default one, with `steps` intervals from `start` to 0."""
+    steps, start = check_count("steps", steps, 1, MAX_STEPS), start or process.t_max
+    starts = GRIDS[name or process.default_grid](process, steps, start)
     return check_times(process, np.append(starts, 0.0))
+
+
+def time_at_share(process: Process, share: float) -> float:
+    """The time that lies `share` of the way from 0 to `t_max` along the process's default grid."""
+    times = grid(process, 1000)[::-1]
+    return float(np.interp(share, np.linspace(0, 1, len(times)), times))
 
 
 def check_times(process: Process, times: Any) -> np.ndarray:
@@ -53,51 +63,39 @@ def check_times(process: Process, times: Any) -> np.ndarray:
     return times
 
 
-def _even_in_root_of_time(process: Process, steps: int, power: int) -> np.ndarray:
-    top, bottom = process.t_max ** (1 / power), process.t_min ** (1 / power)
+def _even_in_root_of_time(process: Process, steps: int, start: float, power: int) -> np.ndarray:
+    top, bottom = start ** (1 / power), process.t_min ** (1 / power)
     return np.linspace(top, max(top / steps, bottom), steps) ** power
 
 
-def _even_in_ratio(process: Process, steps: int, name: str, space: Callable[..., Any]) -> Any:
-    process = require_linear(process, f"The {name} grid")
-    top, bottom = process.host_levels([process.t_max, process.t_min])
+def _even_in_ratio(process: Process, steps: int, start: float, space: Callable[..., Any]) -> Any:
+    process = require_linear(process, "A grid that is spaced by σ/α")
+    top, bottom = process.host_levels([start, process.t_min])
     # σ/α is unbounded where α ends at 0. Space the grid from about VP's last value instead.
     largest = 150.0 if top.singular and top.sigma > 150 * top.alpha else top.ratio
     times = host_map(type(process).time_at, process, space(largest, bottom.ratio, steps))
-    return np.append(process.t_max, times[1:])
+    return np.append(start, times[1:])
 
 
-@GRIDS.register("uniform")
-def _uniform(process: Process, steps: int) -> np.ndarray:
-    return _even_in_root_of_time(process, steps, 1)
+def _karras_space(top: float, bottom: float, n: int) -> np.ndarray:
+    return np.linspace(top ** (1 / 7), bottom ** (1 / 7), n) ** 7
 
 
-@GRIDS.register("quadratic")
-def _quadratic(process: Process, steps: int) -> np.ndarray:
-    return _even_in_root_of_time(process, steps, 2)
-
-
-@GRIDS.register("log-snr")
-def _log_snr(process: Process, steps: int) -> np.ndarray:
-    return _even_in_ratio(process, steps, "log-snr", np.geomspace)
-
-
-@GRIDS.register("karras")
-def _karras(process: Process, steps: int) -> np.ndarray:
-    def space(top: float, bottom: float, n: int) -> np.ndarray:
-        return np.linspace(top ** (1 / 7), bottom ** (1 / 7), n) ** 7
-
-    return _even_in_ratio(process, steps, "karras", space)
+GRIDS["uniform"] = functools.partial(_even_in_root_of_time, power=1)
+GRIDS["quadratic"] = functools.partial(_even_in_root_of_time, power=2)
+GRIDS["log-snr"] = functools.partial(_even_in_ratio, space=np.geomspace)
+GRIDS["karras"] = functools.partial(_even_in_ratio, space=_karras_space)
 
 
 def _register_spacing(name: str, indices: Callable[[int, int], np.ndarray]) -> None:
     """One of diffusers' spacings, which pick whole steps of a chain."""
 
-    def starts(process: Process, steps: int) -> np.ndarray:
+    def starts(process: Process, steps: int, start: float) -> np.ndarray:
         # Any other process is read as a chain of 1000 steps.
-        length = process.steps if isinstance(process, Discrete) else 1000
+        unit = process.t_min if isinstance(process, Discrete) else process.t_max / 1000
+        length = max(1, round((process.horizon if start == process.t_max else start) / unit))
         picked = np.round(indices(length, min(steps, length)))
-        return np.maximum((picked + 1) / length * process.horizon, process.t_min)
+        return np.maximum((picked + 1) * unit, process.t_min)
 
     GRIDS[name] = starts
 

@@ -54,7 +54,7 @@ def integrate(
         # Likewise for step counts, which are padded with repeats of the last time.
         grid = body if trajectory else np.pad(body, (0, -len(body) % 256), mode="edge")
         saved, steps, finished = _solve(model, solver, *static, tolerances, grid, x, keys, cond)
-        saved = _check_finished(saved, finished, settings)
+        saved = check_finished(saved, finished, settings)
         x, nfe = saved[-1], nfe + calls(solver, steps)
         states.append(saved[1:])
     if len(tail) > 1:
@@ -107,17 +107,20 @@ def calls(solver: Any, steps: Any) -> Any:
     """How often `solver` evaluates the drift in `steps` steps, rejected ones included."""
     if isinstance(solver, diffrax.HalfSolver):
         return calls(solver.solver, 3 * steps)
+    tableau: Any = getattr(solver, "tableau", None)
     if isinstance(solver, diffrax.AbstractERK):
-        reused = int(solver.tableau.fsal)  # The last stage is the next step's first.
-        return (solver.tableau.num_stages - reused) * steps + reused
+        reused = int(tableau.fsal)  # The last stage is the next step's first.
+        return (tableau.num_stages - reused) * steps + reused
     if isinstance(solver, diffrax.AbstractSRK):
-        skipped = solver.tableau.ignore_stage_f
-        return (len(solver.tableau.b_sol) - (0 if skipped is None else int(sum(skipped)))) * steps
+        skipped = tableau.ignore_stage_f
+        return (len(tableau.b_sol) - (0 if skipped is None else int(sum(skipped)))) * steps
     return steps + isinstance(solver, diffrax.ReversibleHeun)
 
 
 def _split(process: Process, settings: Settings, times: np.ndarray) -> list[np.ndarray]:
     """The times of the first DDIM step, the solve and the last one. Each shares an end."""
+    if times[0] < times[-1]:  # An inversion starts at t_min and has no noise.
+        return [times[:1], times, times[-1:]]
     if not isinstance(process, LinearProcess):
         times = np.unique(np.maximum(times, process.t_min))[::-1]
         return [times[:1], times, times[-1:]]
@@ -132,12 +135,12 @@ def _split(process: Process, settings: Settings, times: np.ndarray) -> list[np.n
 
 
 def _jump(model: Model, times: np.ndarray, x: jax.Array, cond: Any) -> jax.Array:
-    return run_plan(model, make_plan(model.process, ddim, tuple(times)), x, None, cond).x
+    return run_plan(model, make_plan(model.process, ddim, tuple(times), False), x, None, cond).x
 
 
 @jax.jit
 def _estimates(model: Model, states: jax.Array, times: jax.Array, cond: Any) -> jax.Array:
-    return jax.lax.map(lambda point: model.x0(*point, cond), (states, times))
+    return jax.lax.map(lambda point: model.x0(point[0], point[1], cond), (states, times))
 
 
 class _GridSteps(diffrax.AbstractStepSizeController):
@@ -146,7 +149,7 @@ class _GridSteps(diffrax.AbstractStepSizeController):
     ts: jax.Array
 
     def wrap(self, direction: Any) -> "_GridSteps":
-        return self
+        return _GridSteps(direction * self.ts)
 
     def init(self, *_: Any) -> Any:  # type: ignore[override]
         return self.ts[1], 2
@@ -174,10 +177,10 @@ def _terms(
 ) -> Any:
     process, eta = model.process, settings.eta
 
-    def drift(u: jax.Array, y: jax.Array, cond: Any) -> jax.Array:
+    def drift(u: Any, y: jax.Array, cond: Any) -> jax.Array:
         return clock.velocity(model, y.reshape(1, *model.shape), u, cond).ravel().astype(y.dtype)
 
-    def diffusion(u: jax.Array, y: jax.Array, cond: Any) -> Any:
+    def diffusion(u: Any, y: jax.Array, cond: Any) -> Any:
         return lineax.DiagonalLinearOperator(
             jnp.full_like(y, eta * process.diffusion(clock.time(u)))
         )
@@ -187,7 +190,7 @@ def _terms(
     area = getattr(getattr(solver, "solver", solver), "minimal_levy_area", None)
     area = diffrax.BrownianIncrement if area is None else diffrax.SpaceTimeLevyArea
     shape, key = jax.ShapeDtypeStruct(y.shape, y.dtype), jax.random.fold_in(key, 1)
-    noise: Any = _GridNoise(key, shape, area)
+    noise: Any = _GridNoise(key=key, shape=shape, levy_area=area)
     if settings.adaptive or isinstance(solver, diffrax.HalfSolver):
         noise = diffrax.VirtualBrownianTree(u[0], u[-1], process.t_min / 64, shape, key, area)
     return diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, noise))
@@ -211,7 +214,7 @@ def _solve(
     controller: Any = _GridSteps(u)
     if settings.adaptive:
         # An SDE's error estimate is noisy, and a PI controller rejects fewer steps for it.
-        gains = {"pcoeff": 0.1, "icoeff": 0.3} if settings.eta else {}
+        gains: Any = {"pcoeff": 0.1, "icoeff": 0.3} if settings.eta else {}
         controller = diffrax.PIDController(*tolerances, **gains)
 
     def one(y: jax.Array, key: Any, cond: Any) -> Any:
@@ -236,7 +239,32 @@ def _solve(
     return states, solution.stats["num_steps"].max(), finished
 
 
-def _check_finished(states: jax.Array, finished: jax.Array, settings: Settings) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def simulate(process: Process, steps: int, x0: jax.Array, t: jax.Array, keys: Any) -> jax.Array:
+    """The forward SDE to each example's own `t`, in the time u = (time)/t that they share."""
+
+    def one(y: jax.Array, t: jax.Array, key: jax.Array) -> jax.Array:
+        def drift(u: Any, y: jax.Array, _: None) -> jax.Array:
+            return t * process.drift(y.reshape(1, *x0.shape[1:]), u * t).ravel().astype(y.dtype)
+
+        def diffusion(u: Any, y: jax.Array, _: None) -> Any:
+            return lineax.DiagonalLinearOperator(
+                jnp.full_like(y, t**0.5 * process.diffusion(u * t))
+            )
+
+        shape = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        noise = _GridNoise(key=key, shape=shape, levy_area=diffrax.SpaceTimeLevyArea)
+        terms: Any = diffrax.MultiTerm(
+            diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, noise)
+        )
+        u = jnp.linspace(0, 1, steps + 1, dtype=y.dtype)
+        options: Any = {"stepsize_controller": _GridSteps(u), "max_steps": steps, "throw": False}
+        return diffrax.diffeqsolve(terms, diffrax.ShARK(), u[0], u[-1], None, y, **options).ys[0]
+
+    return jax.vmap(one)(x0.reshape(len(x0), -1), t, keys).reshape(x0.shape)
+
+
+def check_finished(states: jax.Array, finished: jax.Array, settings: Settings) -> jax.Array:
     message = (
         f"The solve did not finish within max_steps={settings.max_steps}. Raise max_steps, or "
         "loosen rtol and atol. A network that returns NaN has the same effect."

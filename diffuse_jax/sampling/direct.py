@@ -16,7 +16,7 @@ from diffuse_jax.sampling.plan import trajectory_calls
 from diffuse_jax.sampling.sampler import Sampler
 from diffuse_jax.sampling.solution import Solution
 
-_predict = jax.jit(Model.predict)
+_predict = jax.jit(Model.predict_with_variance, static_argnums=4)
 _draw = jax.jit(draw_normal, static_argnums=(2, 3))
 
 
@@ -24,7 +24,7 @@ def run_directly(
     model: Model,
     sampler: Sampler,
     times: Any,
-    x: jax.Array,
+    x: Any,
     keys: jax.Array | None,
     cond: Any,
     trajectory: bool = False,
@@ -32,28 +32,35 @@ def run_directly(
     process = require_linear(model.process, f"The sampler {sampler}")
     levels = [process.level(t) for t in times] if is_traced(times) else process.host_levels(times)
     draws = itertools.count(1)
-    call_times, seen = [], []
+    call_times, seen, dtype = [], [], jax.tree.leaves(x)[0].dtype
+    share: Any = None
 
     def predict(state: jax.Array, level: Level) -> Prediction:
-        state = state.astype(x.dtype)
-        prediction = _predict(model, state, level.t, cond)
+        nonlocal share
+        state = state.astype(dtype)
+        prediction, share = _predict(model, state, level.t, cond)
         call_times.append(level.t)
         if trajectory:
             seen.append((state, prediction.x0))
         return prediction
 
-    def noise() -> Any:
+    def noise(gain: Any = None) -> Any:
         if keys is None:
             return _NoKey(sampler)
-        return _draw(keys, next(draws), model.shape, x.dtype)
+        if gain is not None and share is None:
+            raise UsageError(f"The sampler {sampler} needs a network with a learned variance.")
+        draw = _draw(keys, next(draws), model.shape, dtype)
+        return draw if gain is None else draw * gain ** (share / 2)
 
-    end = sampler.run(predict, noise, x, levels).astype(x.dtype)
+    end = jax.tree.map(lambda x: x.astype(dtype), sampler.run(predict, noise, x, levels))
     if not trajectory:
         return Solution(end, times, None, None, len(call_times))
     kept = trajectory_calls(call_times, times)
     states, x0 = zip(*(seen[k] for k in kept), strict=True)
     visited = np.array([*(call_times[k] for k in kept), times[-1]])
-    return Solution(end, visited, jnp.stack([*states, end]), jnp.stack(x0), len(call_times))
+    return Solution(
+        end, visited, jnp.stack([*states, jax.tree.leaves(end)[0]]), jnp.stack(x0), len(call_times)
+    )
 
 
 def key_needed(sampler: object) -> UsageError:

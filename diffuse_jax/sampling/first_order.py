@@ -3,11 +3,12 @@
 from itertools import pairwise
 from typing import Any
 
-from diffuse_jax.errors import UsageError
+from diffuse_jax.errors import UsageError, unknown
 from diffuse_jax.sampling.rules import (
     ddim_step,
     ddpm_step,
     euler_maruyama_step,
+    forward_variance,
     posterior_variance,
 )
 from diffuse_jax.sampling.sampler import Levels, Noise, Predict, sampler
@@ -15,9 +16,16 @@ from diffuse_jax.sampling.sampler import Levels, Noise, Predict, sampler
 
 @sampler("ddpm", order=1)
 def ddpm(predict: Predict, noise: Noise, x: Any, levels: Levels, variance: str = "small") -> Any:
-    """Ancestral sampling (Ho et al., 2020), with the "small" or the "large" variance."""
+    """Ancestral sampling (Ho et al., 2020), with the "small", "large" or "learned" variance."""
+    if variance not in ("small", "large", "learned"):
+        raise unknown("DDPM variance", variance, ("small", "large", "learned"))
     for t, s in pairwise(levels):
-        x = ddpm_step(x, predict(x, t), t, s, noise(), variance)
+        prediction = predict(x, t)
+        if variance == "learned" and s.sigma > 0:
+            fresh = noise(forward_variance(t, s) / posterior_variance(t, s))
+        else:
+            fresh = noise()
+        x = ddpm_step(x, prediction, t, s, fresh, "small" if variance == "learned" else variance)
     return x
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from diffuse_jax.processes import LinearProcess
 
-
 _STATIC = {"static": True}
 
 
@@ -23,6 +22,8 @@ class Plan:
     Attributes:
         matrices: `(nfe + 1, R, R + 2 + N)` for R registers and N noises a call.
         call_times: `(nfe,)`.
+        variance_gaps: For a learned variance v: each noise is scaled by exp(gap·v). Else None.
+        ends: How many states go in and come out, in the first registers. Two make a pair.
         draws: For each matrix, the number of the draw in each noise column.
         times: The grid.
         states: The calls whose inputs make up the trajectory.
@@ -30,6 +31,8 @@ class Plan:
 
     matrices: Any
     call_times: Any
+    variance_gaps: Any
+    ends: tuple[int, int] = dataclasses.field(metadata=_STATIC)
     draws: tuple[tuple[int, ...], ...] = dataclasses.field(metadata=_STATIC)
     times: tuple[float, ...] = dataclasses.field(metadata=_STATIC)
     states: tuple[int, ...] = dataclasses.field(metadata=_STATIC)

@@ -68,33 +68,36 @@ class Tape:
     """Stands in for the network and the noise, and records the rows of each call's matrix."""
 
     def __init__(self) -> None:
+        self.gaps: dict[int, float] = {}
         self.stages: list[list[Row]] = [[{}]]
         self.call_times: list[float] = []
         self.drawn = 0
 
-    def output(self, x: Symbol) -> None:
-        self.stages[-1][0] = x.current()
-
     def predict(self, x: Symbol, level: Level) -> Prediction:
-        self.output(x)
+        self.stages[-1][0] = x.current()
         self.call_times.append(float(level.t))
         self.stages.append([{}])
         x.row, x.stage = {("register", 0): 1.0}, x.stage + 1
         return Prediction(*(Symbol(self, {("prediction", i): 1.0}) for i in range(2)))
 
-    def noise(self) -> Symbol:
+    def noise(self, gain: Any = None) -> Symbol:
         self.drawn += 1
+        if gain is not None:
+            self.gaps[self.drawn] = 0.5 * np.log(float(gain))
         return Symbol(self, {("noise", self.drawn): 1.0})
 
 
 @functools.lru_cache(maxsize=256)
-def make_plan(process: LinearProcess, sampler: Sampler, times: tuple[float, ...]) -> Plan:
+def make_plan(
+    process: LinearProcess, sampler: Sampler, times: tuple[float, ...], pair: bool = False
+) -> Plan:
     tape = Tape()
     levels = process.host_levels(times)
     with on_host(), np.errstate(all="ignore"):
         try:
-            start = Symbol(tape, {("register", 0): 1.0})
-            tape.output(sampler.run(tape.predict, tape.noise, start, levels))
+            start = tuple(Symbol(tape, {("register", i): 1.0}) for i in range(1 + pair))
+            end = sampler.run(tape.predict, tape.noise, start if pair else start[0], levels)
+            tape.stages[-1] = [x.current() for x in (end if isinstance(end, tuple) else (end,))]
         except (TypeError, AttributeError) as error:
             if "Symbol" not in str(error):
                 raise
@@ -109,22 +112,24 @@ def make_plan(process: LinearProcess, sampler: Sampler, times: tuple[float, ...]
                 f"The sampler {sampler} calls the network at t={t:g}, outside [{process.t_min:g}, "
                 f"{process.horizon:g}]. level.at(t) gives a level that is not below t_min."
             )
-    matrices, draws = _assemble(tape.stages, sampler)
+    matrices, draws = _assemble(tape.stages, len(start), sampler)
     call_times = np.array(tape.call_times)
     matrices.flags.writeable = call_times.flags.writeable = False  # The cache shares them.
     states = trajectory_calls(call_times, times)
-    return Plan(matrices, call_times, draws, times, states, process, str(sampler))
+    gaps = np.array([[tape.gaps.get(i, 0.0) for i in row] for row in draws]) if tape.gaps else None
+    ends = len(start), len(tape.stages[-1])
+    return Plan(matrices, call_times, gaps, ends, draws, times, states, process, str(sampler))
 
 
 def _assemble(
-    stages: list[list[Row]], sampler: Sampler
+    stages: list[list[Row]], inputs: int, sampler: Sampler
 ) -> tuple[np.ndarray, tuple[tuple[int, ...], ...]]:
     """The rows as one array, with a column for each noise that a stage really uses."""
     draws = [
         sorted({i for row in rows for (kind, i), w in row.items() if kind == "noise" and w})
         for rows in stages
     ]
-    registers, noises = max(map(len, stages)), max(map(len, draws))
+    registers, noises = max(inputs, *map(len, stages)), max(map(len, draws))
     if registers > MAX_REGISTERS:
         raise UsageError(
             f"The sampler {sampler} keeps {registers} arrays at once, and the limit is "

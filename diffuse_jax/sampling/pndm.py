@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+from diffuse_jax.errors import check_count
 from diffuse_jax.processes import Level
 from diffuse_jax.sampling.first_order import ddim, leave_singularity
 from diffuse_jax.sampling.rules import adams_bashforth, euler_step, ode_velocity, pndm_transfer
@@ -71,6 +72,12 @@ def s_pndm(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
 def plms(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     """One improved Euler step, then rules of 2, 3 and 4 steps: steps + 1 calls."""
     return _pseudo(predict, x, levels, improved_euler, 1, 4)
+
+
+@sampler("ipndm", order=lambda order: min(order, 2))
+def ipndm(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 4) -> Any:
+    """Improved PNDM (Zhang and Chen, 2023): rules of rising order in place of any warm-up."""
+    return _pseudo(predict, x, levels, None, 0, check_count("order", order, 1, 6))
 
 
 @sampler("prk", order=2)

@@ -19,11 +19,13 @@ from diffuse_jax.processes import Level
 __all__ = [
     "adams_bashforth",
     "ddim_step",
+    "ddim_transition",
     "ddpm_step",
     "euler_maruyama_step",
     "euler_step",
     "forward_step",
     "forward_variance",
+    "langevin_step",
     "ode_velocity",
     "pndm_transfer",
     "posterior_mean",
@@ -87,10 +89,15 @@ def ddpm_step(
 @rule
 def ddim_step(prediction: Prediction, t: Level, s: Level, eta: Any = 0.0, noise: Any = 0.0) -> Any:
     """x_s = α_s x̂_0 + √(σ_s² − η²c²) ε̂ + ηc ξ."""
-    x0, eps = prediction
     if isinstance(eta, int | float) and eta == 0:  # Also right for s > t, where c is undefined.
-        return s.alpha * x0 + s.sigma * eps
-    std = eta * safe_sqrt(posterior_variance(t, s))
+        return s.alpha * prediction[0] + s.sigma * prediction[1]
+    return ddim_transition(prediction, s, eta * safe_sqrt(posterior_variance(t, s)), noise)
+
+
+@rule
+def ddim_transition(prediction: Prediction, s: Level, std: Any, noise: Any) -> Any:
+    """DDIM's step for any `std` up to σ_s. With the true x_0 and ε, it is q(x_s | x_t, x_0)."""
+    x0, eps = prediction
     return s.alpha * x0 + safe_sqrt(s.sigma**2 - std**2) * eps + std * noise
 
 
@@ -127,6 +134,12 @@ def euler_maruyama_step(
     """x_s = x_t + (s − t) · reverse drift + η g √(t − s) ξ."""
     std = eta * t.g * safe_sqrt(t.t - s.t) * (s.sigma > 0)
     return euler_step(x_t, reverse_drift(prediction, t, eta), t, s) + std * noise
+
+
+@rule
+def langevin_step(x: Any, prediction: Prediction, t: Level, size: Any, noise: Any) -> Any:
+    """x + δ ∇log p_t + √(2δ) ξ, for the step size δ."""
+    return x - size / t.sigma * prediction[1] + safe_sqrt(2 * size) * noise
 
 
 def adams_bashforth(history: Sequence[Any]) -> Any:

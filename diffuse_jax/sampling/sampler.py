@@ -10,7 +10,7 @@ from diffuse_jax.processes import Level
 from diffuse_jax.registry import Registry, resolve_options
 
 Predict = Callable[[Any, Level], Prediction]
-Noise = Callable[[], Any]
+Noise = Callable[..., Any]
 Levels = Sequence[Level]
 
 SAMPLERS: Registry["Sampler"] = Registry("sampler")
@@ -23,17 +23,27 @@ class Sampler:
     Attributes:
         loop: `loop(predict, noise, x, levels, **options)`, which returns the state at the last
             level. `predict(x, level)` is one network call and `noise()` one fresh draw.
-        order: The order of convergence on VP; for a stochastic sampler, that of its moments.
-        grid: The default grid, where it is not the process's.
+            `noise(gain)` has the variance gain^v, for the latest call's learned variance v.
+        declared: The order of convergence, or a function from the options to it.
+        grid: The default grid, on processes that have no special one of their own.
         linear: Whether the loop only adds and scales its arrays, so that it can be planned.
+        reversible: Whether the loop returns a pair of states when inverting, and takes one back.
     """
 
     name: str
     loop: Callable[..., Any] = dataclasses.field(repr=False)
     options: tuple[tuple[str, Any], ...] = ()
-    order: int | None = None
+    declared: int | Callable[..., int] | None = dataclasses.field(default=None, repr=False)
     grid: str | None = None
     linear: bool = True
+    reversible: bool = False
+
+    @property
+    def order(self) -> int | None:
+        """The order of convergence on VP; for a stochastic sampler, that of its moments."""
+        if callable(self.declared):
+            return self.declared(**self.resolve(dict(self.options)))
+        return self.declared
 
     def __call__(self, **options: Any) -> "Sampler":
         given = dict(self.options) | options
@@ -50,9 +60,9 @@ class Sampler:
         return self.loop(predict, noise, x, levels, **dict(self.options))
 
 
-def sampler(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Sampler]:
+def sampler(name: str, order: Any = None, **traits: Any) -> Callable[[Callable[..., Any]], Sampler]:
     """A decorator that makes a loop a `Sampler` and registers it under `name`."""
-    return lambda loop: SAMPLERS.register(name)(Sampler(name, loop, **traits))
+    return lambda loop: SAMPLERS.register(name)(Sampler(name, loop, declared=order, **traits))
 
 
 def get(spec: Any) -> Sampler:

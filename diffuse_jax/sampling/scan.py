@@ -18,37 +18,41 @@ _CALLS, _REGISTERS = 256, 8
 
 
 class _Calls(NamedTuple):
-    """A plan's arrays, with one row for each network call."""
+    """A plan's arrays, with one row for each matrix. The first row's time is not used."""
 
     matrix: Any
     draws: Any
+    gaps: Any
     time: Any
+
+    def rows(self, index: Any) -> "_Calls":
+        return jax.tree.map(lambda array: array[index], self)
 
 
 def run_plan(
     model: Model,
     plan: Plan,
-    x: jax.Array,
+    x: Any,
     keys: jax.Array | None,
     cond: Any,
     trajectory: bool = False,
     progress: Progress | None = None,
 ) -> Solution:
-    """Run `plan` from `x`, with one key per example if it draws noise."""
+    """Run `plan` from `x`, a batch or a pair of them, with a key per example if it needs noise."""
     model, keys = prepare(model), keys if plan.stochastic else None
+    xp = jnp if is_traced(plan) else np
+    times = xp.append(0.0, plan.call_times)
+    calls = _Calls(plan.matrices, np.array(plan.draws, np.int32), plan.variance_gaps, times)
+    start, outputs = jax.tree.leaves(x), plan.ends[1]
     if not trajectory and not is_traced((model, plan, x, keys, cond)):
-        result = _run_padded(model, plan, x, keys, cond, progress)
+        result = _run_padded(model, calls, start, keys, cond, outputs, progress)
         if result is not None:
             return Solution(result, plan.times, None, None, plan.nfe)
-    calls = _Calls(plan.matrices, np.array(plan.draws, np.int32), plan.call_times)
     kept = np.array(plan.states, np.int32) if trajectory else None
-    result, states, x0 = _run_whole(model, calls, x, keys, cond, kept)
+    result, states, x0 = _run_whole(model, calls, start, keys, cond, kept, outputs)
     if progress is not None:
         progress(plan.nfe)
-    if kept is None:
-        return Solution(result, plan.times, None, None, plan.nfe)
-    xp = jnp if is_traced(plan) else np
-    times = xp.append(plan.call_times[kept], plan.times[-1])
+    times = plan.times if kept is None else xp.append(times[1:][kept], plan.times[-1])
     return Solution(result, times, states, x0, plan.nfe)
 
 
@@ -60,29 +64,39 @@ def prepare(model: Model) -> Model:
 _prepare = jax.jit(Model.prepared)
 
 
-def _advance(
-    matrix: jax.Array, draws: jax.Array, registers: jax.Array, prediction: Any, keys: Any
-) -> jax.Array:
+def _advance(call: _Calls, registers: jax.Array, prediction: Any, share: Any, keys: Any) -> Any:
     """matrix · [registers, x̂_0, ε̂, noises], elementwise: accelerators round a matrix product."""
-    noises = [draw_normal(keys, draw, registers.shape[2:], registers.dtype) for draw in draws]
-    weights = jnp.expand_dims(matrix.T.astype(registers.dtype), range(2, registers.ndim + 1))
+    shape, dtype = registers.shape[2:], registers.dtype
+    noises = [draw_normal(keys, draw, shape, dtype) for draw in call.draws]
+    if call.gaps is not None:
+        gaps = call.gaps.astype(dtype)
+        noises = [noise * jnp.exp(gap * share) for noise, gap in zip(noises, gaps, strict=True)]
+    weights = jnp.expand_dims(call.matrix.T.astype(dtype), range(2, registers.ndim + 1))
     columns = [*registers, *prediction, *noises]
-    return sum(w * column for w, column in zip(weights, columns, strict=True))  # type: ignore[return-value]
+    return sum(w * column for w, column in zip(weights, columns, strict=True))
 
 
 @jax.jit
-def _begin(matrix: jax.Array, draws: jax.Array, x: jax.Array, keys: Any) -> jax.Array:
-    registers = jnp.zeros((len(matrix), *x.shape), x.dtype).at[0].set(x)
-    return _advance(matrix, draws, registers, (0.0, 0.0), keys)
+def _begin(call: _Calls, start: list[jax.Array], keys: Any) -> jax.Array:
+    empty = [jnp.zeros_like(start[0])] * (len(call.matrix) - len(start))
+    return _advance(call, jnp.stack(start + empty), (0.0, 0.0), 0.0, keys)
 
 
 def _call(model: Model, call: _Calls, registers: jax.Array, keys: Any, cond: Any) -> Any:
-    prediction = model.predict(registers[0], call.time, cond)
-    return _advance(call.matrix, call.draws, registers, prediction, keys), prediction.x0
+    learned = call.gaps is not None
+    prediction, share = model.predict_with_variance(registers[0], call.time, cond, learned)
+    return _advance(call, registers, prediction, share, keys), prediction.x0
 
 
-@jax.jit
-def _run_whole(model: Model, plan: _Calls, x: jax.Array, keys: Any, cond: Any, kept: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=1)
+def _result(registers: jax.Array, outputs: int) -> Any:
+    return registers[0] if outputs == 1 else tuple(registers[:outputs])
+
+
+@functools.partial(jax.jit, static_argnames="outputs")
+def _run_whole(
+    model: Model, calls: _Calls, start: Any, keys: Any, cond: Any, kept: Any, outputs: int
+) -> Any:
     """One scan. Its gradient stores the registers of each call and recomputes the network."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -90,57 +104,53 @@ def _run_whole(model: Model, plan: _Calls, x: jax.Array, keys: Any, cond: Any, k
         following, x0 = _call(model, call, registers, keys, cond)
         return following, None if kept is None else (registers[0], x0)
 
-    start = _begin(plan.matrix[0], plan.draws[0], x, keys)
-    end, seen = jax.lax.scan(step, start, _Calls(plan.matrix[1:], plan.draws[1:], plan.time))
+    end, seen = jax.lax.scan(step, _begin(calls.rows(0), start, keys), calls.rows(slice(1, None)))
     if kept is None:
-        return end[0], None, None
-    return end[0], jnp.concatenate([seen[0][kept], end[:1]]), seen[1][kept]
+        return _result(end, outputs), None, None
+    return _result(end, outputs), jnp.concatenate([seen[0][kept], end[:1]]), seen[1][kept]
 
 
 @jax.jit
 def _run_chunk(
     model: Model, calls: _Calls, count: jax.Array, registers: jax.Array, keys: Any, cond: Any
-) -> tuple[jax.Array, jax.Array]:
+) -> jax.Array:
     """The first `count` calls. A traced count is what lets one program serve every length."""
 
     def step(k: jax.Array, registers: jax.Array) -> jax.Array:
-        return _call(model, _Calls(*(rows[k] for rows in calls)), registers, keys, cond)[0]
+        return _call(model, calls.rows(k), registers, keys, cond)[0]
 
-    registers = jax.lax.fori_loop(0, count, step, registers)
-    return registers, registers[0]
+    return jax.lax.fori_loop(0, count, step, registers)
 
 
 def _run_padded(
-    model: Model, plan: Plan, x: jax.Array, keys: Any, cond: Any, progress: Progress | None
-) -> jax.Array | None:
+    model: Model,
+    calls: _Calls,
+    start: list[jax.Array],
+    keys: Any,
+    cond: Any,
+    outputs: int,
+    progress: Progress | None,
+) -> Any:
     """Drive the plan from the host in chunks, or give None on finding a surrounding transform.
 
     A callback would keep the program out of JAX's persistent cache, so progress is told between
     chunks, which grow until one takes a noticeable time.
     """
-    size, extra = plan.registers, -plan.registers % _REGISTERS
-    matrices = np.zeros((plan.nfe + 1, size + extra, plan.matrices.shape[2] + extra), x.dtype)
-    matrices[:, :size, :size], matrices[:, :size, size + extra :] = np.split(
-        np.asarray(plan.matrices), [size], axis=2
-    )
-    draws = np.array(plan.draws, np.int32)
-    calls = _Calls(matrices[1:], draws[1:], np.asarray(plan.call_times, x.dtype))
+    length, size, _ = calls.matrix.shape
+    extra = -size % _REGISTERS
+    matrix = np.insert(np.asarray(calls.matrix), [size] * extra, 0, axis=2)
+    calls = calls._replace(matrix=np.pad(matrix, ((0, 0), (0, extra), (0, 0))))
 
-    registers = _begin(matrices[0], draws[0], x, keys)
-    if is_traced(registers) or plan.nfe == 0:
-        return None
-    done, chunk = 0, _CALLS if progress is None else 1
-    while done < plan.nfe:
-        count, started = min(chunk, plan.nfe - done), time.perf_counter()
-        rows = np.minimum(done + np.arange(_CALLS), plan.nfe - 1)
-        window = _Calls(*(array[rows] for array in calls))
-        registers, x = _run_chunk(model, window, count, registers, keys, cond)
-        if is_traced(x):  # `apply` closes over a tracer.
-            return None
+    registers = _begin(calls.rows(0), start, keys)
+    done, chunk = 1, _CALLS if progress is None else 1
+    while done < length and not is_traced(registers):  # `apply` may close over a tracer.
+        count, started = min(chunk, length - done), time.perf_counter()
+        window = calls.rows(np.minimum(done + np.arange(_CALLS), length - 1))
+        registers = _run_chunk(model, window, count, registers, keys, cond)
         done += count
-        if progress is not None:
-            x.block_until_ready()
+        if progress is not None and not is_traced(registers):
+            registers.block_until_ready()
             progress(count)
             if time.perf_counter() - started < 0.1:
                 chunk = min(2 * chunk, _CALLS)
-    return x
+    return None if is_traced(registers) else _result(registers, outputs)

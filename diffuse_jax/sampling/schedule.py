@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from diffuse_jax.errors import UsageError, check_count
-from diffuse_jax.processes import Process, grids
+from diffuse_jax.processes import SDE, Process, grids
 from diffuse_jax.processes.base import require_linear
 from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.planner import make_plan
 from diffuse_jax.sampling.sampler import Sampler, get
 
-DEFAULT_SAMPLER = "ddim"
 DEFAULT_STEPS = 50
 
 
@@ -24,7 +23,7 @@ class BudgetError(UsageError):
 
 def plan(
     process: Process,
-    sampler: Any = DEFAULT_SAMPLER,
+    sampler: Any = None,
     steps: int | None = None,
     *,
     nfe: int | None = None,
@@ -49,6 +48,7 @@ def schedule(
     times: Any,
     grid: str | None,
     trajectory: bool = False,
+    pair: bool = False,
 ) -> tuple[Plan | Sampler, np.ndarray]:
     """What to run, as a plan wherever there is one, and on which times."""
     settings = {"steps": steps, "nfe": nfe, "times": times, "grid": grid}
@@ -58,32 +58,65 @@ def schedule(
             raise UsageError(f"A plan has its own times. Remove {' and '.join(given)}.")
         if sampler.process != process:
             raise UsageError(f"{sampler} cannot run a model of {process!r}. Plan it again.")
+        if sampler.ends[0] != 1 + pair:
+            raise UsageError(f"{sampler} starts from {sampler.ends[0]} states, not {1 + pair}.")
         return sampler, np.array(sampler.times)
     if given[1:] not in ([], ["grid"]) or given == ["times", "grid"]:
         raise UsageError(
             f"Got {' and '.join(given)}. Give one of steps, nfe and times; grid goes with the "
             "first two."
         )
-    sampler = get(sampler)
-    if isinstance(sampler, Integrator):
-        from diffuse_jax.sampling.bridge import get_solver
-
-        get_solver(sampler.settings)
-    else:
-        require_linear(process, f"The sampler {sampler}")
-    grid = grid or sampler.grid
+    sampler = resolve(process, sampler)
+    grid = default_grid(process, sampler, grid)
+    if pair and not sampler.reversible:
+        raise UsageError(
+            f"A pair of states is for a reversible sampler such as bdia, not {sampler}."
+        )
     if nfe is not None:
         nfe = check_count("nfe", nfe, 1, grids.MAX_STEPS)
         steps = _steps_within(nfe, process, sampler, grid, trajectory)
     if times is not None:
         times = grids.check_times(process, times)
     elif steps is None:
-        times = grids.grid(process, 1 if is_adaptive(sampler) else DEFAULT_STEPS, grid)
+        usual = process.steps if isinstance(process, SDE) else DEFAULT_STEPS
+        times = grids.grid(process, 1 if is_adaptive(sampler) else usual, grid)
     else:
         times = grids.grid(process, steps, grid)
     if sampler.linear:
-        return make_plan(process, sampler, tuple(times.tolist())), times
+        return make_plan(process, sampler, tuple(times.tolist()), pair), times
     return sampler, times
+
+
+def resolve(process: Process, sampler: Any) -> Sampler:
+    """The sampler, or for None the process's default one, if it can run on the process."""
+    sampler = get(process.default_sampler if sampler is None else sampler)
+    if isinstance(sampler, Integrator):
+        from diffuse_jax.sampling.bridge import get_solver
+
+        get_solver(sampler.settings)
+    else:
+        require_linear(process, f"The sampler {sampler}")
+    return sampler
+
+
+def default_grid(process: Process, sampler: Sampler, grid: str | None) -> str | None:
+    """A process whose time is not spaced like VP's has a grid that overrides the sampler's."""
+    return grid or (sampler.grid if process.default_grid == "uniform" else None)
+
+
+def is_stochastic(method: Plan | Sampler) -> bool:
+    """Whether it is known to draw noise. A loop that is not linear tells only when it runs."""
+    if isinstance(method, Integrator):
+        return method.settings.eta > 0
+    return isinstance(method, Plan) and method.stochastic
+
+
+def require_invertible(method: Plan | Sampler) -> None:
+    if is_stochastic(method):
+        raise UsageError(
+            f"The sampler {method.name} draws noise, so it has no inverse. Use a deterministic "
+            "one, such as ddim with eta=0, ode, or bdia, which is exact."
+        )
 
 
 def is_adaptive(sampler: Any) -> bool:
@@ -109,7 +142,7 @@ def _steps_within(
             from diffuse_jax.sampling.bridge import fixed_calls
 
             return fixed_calls(process, sampler.settings, times, trajectory)
-        return make_plan(process, sampler, tuple(times.tolist())).nfe
+        return make_plan(process, sampler, tuple(times.tolist()), False).nfe
 
     steps = nfe if calls(nfe) <= nfe else bisect.bisect_right(range(1, nfe), nfe, key=calls)
     if steps == 0:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-
 # Told how many network calls have just finished.
 Progress = Callable[[int], Any]
 
@@ -13,14 +11,14 @@ class Solution(NamedTuple):
     """The end of a run and the way there.
 
     Attributes:
-        x: The final state.
+        x: The final state, or the pair that a reversible sampler's inversion gives.
         times: `(steps + 1,)`.
         states: `(steps + 1, batch, ...)`, from the start to `x`.
         x0: `(steps, batch, ...)`, the estimate x̂_0 at each state but the last.
         nfe: The number of network calls on the batch.
     """
 
-    x: jax.Array
+    x: Any
     times: Any
     states: Any
     x0: Any

@@ -1,6 +1,5 @@
-"""`dj.solve` and `dj.sample`."""
+"""`dj.solve`, `dj.sample` and `dj.invert`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,25 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse_jax.errors import UsageError, check_count
-from diffuse_jax.models import Model, Units
-from diffuse_jax.numerics import draw_normal, example_keys, is_traced
+from diffuse_jax.models import Model
+from diffuse_jax.numerics import example_keys, is_traced
 from diffuse_jax.processes import LinearProcess, grids
 from diffuse_jax.sampling.direct import key_needed, run_directly
+from diffuse_jax.sampling.forward import draw_prior
 from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.plan import Plan
+from diffuse_jax.sampling.planner import make_plan
 from diffuse_jax.sampling.sampler import Sampler, get
 from diffuse_jax.sampling.scan import prepare, run_plan
-from diffuse_jax.sampling.schedule import DEFAULT_SAMPLER, schedule
+from diffuse_jax.sampling.schedule import is_stochastic, require_invertible, resolve, schedule
 from diffuse_jax.sampling.solution import Progress, Solution
 
 _keys = jax.jit(example_keys, static_argnums=1)
-_draw = jax.jit(draw_normal, static_argnums=(2, 3))
 
 
 def solve(
     model: Model,
     x: Any,
-    sampler: Any = DEFAULT_SAMPLER,
+    sampler: Any = None,
     steps: int | None = None,
     *,
     nfe: int | None = None,
@@ -39,6 +39,7 @@ def solve(
     trajectory: bool = True,
     batch_size: int | None = None,
     progress: Progress | None = None,
+    first: int = 0,
 ) -> Any:
     """Carry the batch `x` from the first time to the last, by default from `t_max` to 0.
 
@@ -48,29 +49,28 @@ def solve(
         nfe: A budget of network calls, which is never exceeded.
         times: Decreasing times in [t_min, t_max]. The last may be 0.
         grid: The spacing for `steps` or `nfe`.
-        key: For samplers that draw noise. Example i's noise depends on the key and i alone.
+        key: For samplers that draw noise. Row i's depends on the key and `first` + i alone.
         cond: A pytree of scalars, or of arrays with one row per example.
         full: Return a `Solution`, with the trajectory unless `trajectory` is false.
         batch_size: The most examples that the network sees at once.
         progress: Called as work finishes, with the number of network calls since the last time.
     """
-    x = model.check_batch(x)
-    keep = full and trajectory
-    method, times = schedule(model.process, sampler, steps, nfe, times, grid, keep)
-
-    def run(model: Model, rows: np.ndarray, cond: Any) -> Solution:
-        keys = None if key is None else _keys(check_key(key), len(rows), rows[0])
-        return _run(model, method, times, _take(x, rows), keys, cond, keep, progress)
-
-    solution = _in_batches(run, model, len(x), batch_size, cond)
-    return solution if full else solution.x
+    pair = isinstance(x, tuple)
+    x = tuple(map(model.check_batch, x)) if pair else model.check_batch(x)
+    if pair and (len(x) != 2 or len(x[0]) != len(x[1])):
+        raise UsageError("x must be a batch, or the pair of batches that dj.invert returned.")
+    method, times = schedule(
+        model.process, sampler, steps, nfe, times, grid, full and trajectory, pair
+    )
+    keys = None if key is None else _keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
+    return _solve(model, method, times, x, keys, cond, full, trajectory, batch_size, progress)
 
 
 def sample(
     model: Model,
     key: jax.Array,
     n: int,
-    sampler: Any = DEFAULT_SAMPLER,
+    sampler: Any = None,
     steps: int | None = None,
     *,
     nfe: int | None = None,
@@ -94,16 +94,39 @@ def sample(
 
     def run(model: Model, rows: np.ndarray, cond: Any) -> Solution:
         keys = _keys(key, len(rows), first + rows[0])
-        x = model.process.prior(_draw(keys, 0, model.shape, jnp.result_type(float)), times[0])
+        x = draw_prior(model.process, keys, model.shape, times[0])
         return _run(model, method, times, x, keys, cond, keep, progress)
 
     solution = _in_batches(run, model, n, batch_size, cond)
-    if model.units != Units(image=model.units.image):
-        x, states, x0 = jax.tree.map(
-            model.units.to_data, (solution.x, solution.states, solution.x0)
-        )
-        solution = solution._replace(x=x, states=states, x0=x0)
-    return solution if full else solution.x
+    return model.units.solution_to_data(solution if full else solution.x)
+
+
+def invert(
+    model: Model,
+    x0: Any,
+    sampler: Any = "ddim",
+    steps: int | None = None,
+    *,
+    times: Any = None,
+    grid: str | None = None,
+    cond: Any = None,
+    full: bool = False,
+    trajectory: bool = True,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    """The state that `solve`, with the same arguments, carries to `x0`.
+
+    It follows that run's grid backwards, from `t_min`. A reversible sampler gives a pair of
+    states, from which `solve` returns to `x0` exactly.
+    """
+    x0, process, sampler = model.check_batch(x0), model.process, resolve(model.process, sampler)
+    method, times = schedule(process, sampler, steps, None, times, grid)
+    require_invertible(method)
+    times = times[::-1] if sampler.reversible else np.unique(np.maximum(times, process.t_min))
+    if isinstance(method, Plan):
+        method = make_plan(process, sampler, tuple(times.tolist()), False)
+    return _solve(model, method, times, x0, None, cond, full, trajectory, batch_size, progress)
 
 
 def solve_directly(
@@ -138,6 +161,29 @@ def check_key(key: Any) -> jax.Array:
     return key
 
 
+def _solve(
+    model: Model,
+    method: Plan | Sampler,
+    times: np.ndarray,
+    x: Any,
+    keys: jax.Array | None,
+    cond: Any,
+    full: bool,
+    trajectory: bool,
+    batch_size: int | None,
+    progress: Progress | None,
+) -> Any:
+    if keys is None and is_stochastic(method):
+        raise key_needed(method.name)
+
+    def run(model: Model, rows: np.ndarray, cond: Any) -> Solution:
+        start, own = _take((x, keys), rows)
+        return _run(model, method, times, start, own, cond, full and trajectory, progress)
+
+    solution = _in_batches(run, model, len(jax.tree.leaves(x)[0]), batch_size, cond)
+    return solution if full else solution.x
+
+
 def _run(
     model: Model,
     method: Plan | Sampler,
@@ -149,12 +195,8 @@ def _run(
     progress: Progress | None,
 ) -> Solution:
     if isinstance(method, Plan):
-        if method.stochastic and keys is None:
-            raise key_needed(method.name)
         return run_plan(model, method, x, keys, cond, trajectory, progress)
     if isinstance(method, Integrator):
-        if method.settings.eta and keys is None:
-            raise key_needed(method)
         from diffuse_jax.sampling.bridge import integrate
 
         solution = integrate(model, method.settings, times, x, keys, cond, trajectory)
@@ -179,16 +221,17 @@ def _in_batches(
     parts = []
     for first in range(0, n, size):
         rows = np.minimum(first + np.arange(size), n - 1)
-        parts.append(run(model, rows, jax.tree.map(functools.partial(_take, rows=rows), cond)))
+        parts.append(run(model, rows, _take(cond, rows)))
     if len(parts) == 1:
         return parts[0]
     x, _, states, x0, nfe = zip(*parts, strict=True)
-    paths = jax.tree.map(
+    states, x0 = jax.tree.map(
         lambda *pieces: jnp.concatenate(pieces, axis=1)[:, :n], *zip(states, x0, strict=True)
     )
     most = jnp.stack(nfe).max() if is_traced(nfe) else max(nfe)
-    return Solution(jnp.concatenate(x)[:n], parts[0].times, *paths, most)
+    end = jax.tree.map(lambda *pieces: jnp.concatenate(pieces)[:n], *x)
+    return Solution(end, parts[0].times, states, x0, most)
 
 
-def _take(array: jax.Array, rows: np.ndarray) -> jax.Array:
-    return array if len(rows) == len(array) else array[rows]
+def _take(tree: Any, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda array: array if len(rows) == len(array) else array[rows], tree)

@@ -57,7 +57,7 @@ def restore(folder: Path, step: int, like: Mapping[str, Any], sharding: Any) -> 
                 f"Cannot read {name} from {folder / str(step)}: {str(error)[:400]}\nIf that "
                 "checkpoint is damaged, move it out of the folder to use the one before it."
             ) from error
-        items[name] = jax.tree.structure(tree).unflatten([table[path] for path in wanted])
+        items[name] = jax.tree.unflatten(jax.tree.structure(tree), [table[path] for path in wanted])
     return items
 
 

@@ -19,7 +19,7 @@ from diffuse_jax.processes import LinearProcess
 from diffuse_jax.storage import checkpoints
 from diffuse_jax.storage.run import RunFolder
 from diffuse_jax.storage.spec import ModelSpec
-from diffuse_jax.training.losses import denoising_loss
+from diffuse_jax.training.losses import denoising_loss, sliced_score_loss
 from diffuse_jax.training.monitor import Monitor
 from diffuse_jax.training.settings import TrainSettings
 from diffuse_jax.training.step import Loss, TrainState, init_state, make_train_step
@@ -56,7 +56,8 @@ def train(
     model = _fit_to_data(model.build(init_key) if isinstance(model, ModelSpec) else model, data)
     whole, by_example = _shardings(settings.batch_size)
     optimizer = optimizer or default_optimizer(settings)
-    loss = loss or functools.partial(denoising_loss, label_dropout=settings.label_dropout)
+    usual = denoising_loss if isinstance(model.process, LinearProcess) else sliced_score_loss
+    loss = loss or functools.partial(usual, label_dropout=settings.label_dropout)
     train_step = jax.jit(
         make_train_step(model, optimizer, loss),
         in_shardings=(whole, by_example, whole),

@@ -95,3 +95,34 @@ def test_mistakes_give_one_message_and_write_nothing(tmp_path, capsys, command, 
     assert main([*arguments, "--out", str(tmp_path / "out")]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_image_survives_inversion_and_its_kept_half_inpainting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, image = str(FIXTURES / "unet"), np.load(FIXTURES / "images.npz")["x"][0, ..., 0]
+    Image.fromarray(image).save("in.PNG")
+    Image.fromarray(np.uint16(image) * 257).save("deep.png")
+    Image.fromarray(np.broadcast_to(np.arange(8) < 4, (8, 8))).convert("RGBA").save("mask.png")
+
+    def sample(*options):
+        assert main(["sample", model, *options, "--out", "out", "--overwrite"]) == 0
+        return np.load("out/samples.npz")["arr_0"][0, ..., 0]
+
+    assert main(["invert", model, "in.PNG", "--steps", "4", "--clip", "--out", "."]) == 0
+    np.testing.assert_array_equal(sample("--latents", "latents.npz", "--clip"), image)
+    np.testing.assert_array_equal(sample("--input", "deep.png", "--strength", "0"), image)
+    filled = sample("--input", "in.PNG", "--mask", "mask.png", "--steps", "3", "--resample", "2")
+    np.testing.assert_array_equal(filled[:, :4], image[:, :4])
+    assert (filled[:, 4:] != image[:, 4:]).mean() > 0.9
+
+
+def test_guidance_and_a_decoder_reach_the_output(tmp_path, monkeypatch):
+    monkeypatch.setitem(dj.models.DECODERS, "white", lambda z: np.ones((len(z), 4, 4, 3)))
+    options = ["--guidance", "3", "--interval", "0", "0.5", "--label", "2", "--decoder", "white"]
+    assert (
+        main(["sample", str(FIXTURES / "mlp"), *options, "--n", "4", "--out", str(tmp_path)]) == 0
+    )
+    guided = dj.guidance.classifier_free(dj.load(FIXTURES / "mlp"), 3, interval=(0, 0.5))
+    expected = dj.sample(guided, KEY, 4, cond=2)
+    np.testing.assert_allclose(np.load(tmp_path / "samples.npz")["arr_0"], expected, atol=1e-6)
+    assert np.min(Image.open(tmp_path / "grid.png")) == 255

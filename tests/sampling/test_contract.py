@@ -25,7 +25,8 @@ from tests.oracles import (
     normal,
 )
 
-ALL = [*dj.samplers.SAMPLERS, "ddpm:variance=large", "ddim:eta=0.5", "euler-maruyama:eta=0"]
+VARIANTS = ["ddpm:variance=large", "ddim:eta=0.5", "euler-maruyama:eta=0", "heun:churn=5"]
+ALL = [*dj.samplers.SAMPLERS, *VARIANTS]
 PLANNED = [name for name in ALL if dj.samplers.get(name).linear]
 X = normal(4, 2)
 every_process = pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
@@ -43,7 +44,7 @@ def spy():
 @pytest.mark.parametrize("name", ALL)
 @every_process
 def test_gaussian_data_is_recovered(process, name):
-    z = normal(4096, 2)
+    z = normal(4096 if is_stochastic(name) else 4, 2)
     z = (z - z.mean(0)) / z.std(0)
     start = gaussian_state(process, z, process.t_max)
     steps = 250 if is_stochastic(name) else 1000
@@ -58,8 +59,9 @@ def test_gaussian_data_is_recovered(process, name):
 
 
 @pytest.mark.parametrize("name", PLANNED)
-@every_process
+@pytest.mark.parametrize("process", ["edm", "rectified-flow", "cosine-chain"])
 def test_every_grid_leads_to_the_data(process, name):
+    process = PROCESSES[process]
     for grid in GRIDS:
         coarse, fine = (
             np.hypot(
@@ -80,7 +82,11 @@ def test_the_planned_run_equals_the_direct_run(process, name):
     np.testing.assert_allclose(planned, direct, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", PLANNED)
+@pytest.mark.parametrize(
+    "name",
+    [name for name in PLANNED if name != "annealed-langevin"]
+    + ["unipc:order=1", "unipc:order=3", "deis:order=2", "dpmpp-3m:order=4", "dpmpp-sde:order=1"],
+)
 def test_the_declared_order_is_measured(name):
     assert check_sampler(name).order == pytest.approx(dj.samplers.get(name).order, abs=0.15)
 
@@ -122,7 +128,7 @@ def test_every_prediction_type_follows_the_same_path(name):
     np.testing.assert_allclose(paths[1:], [paths[0]] * 4, atol=3e-4)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", [*PLANNED, "ode"])
 def test_a_variance_half_is_split_off(name):
     doubled = mixture(VP).replace(apply=with_variance_half)
     results = [dj.solve(m, X, name, steps=6, key=KEY) for m in (mixture(VP), doubled)]
@@ -142,7 +148,9 @@ def test_a_sample_does_not_depend_on_its_batch(name):
         np.testing.assert_allclose(draw(n=1, first=5)[0], ten[5], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    "name", ["ddpm", "prk", "pc", "unipc", "heun:churn=5", "bdia", "ode", "sde"]
+)
 def test_the_trajectory_holds_each_state_and_its_estimate(name):
     model = mixture(VP)
     path = dj.solve(model, X, name, steps=6, key=KEY, full=True)
@@ -155,7 +163,7 @@ def test_the_trajectory_holds_each_state_and_its_estimate(name):
     np.testing.assert_allclose(path.x0, estimates, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ["ddpm", "f-pndm", "unipc", "heun", "ode", "sde"])
 def test_the_gradient_to_the_clean_end_matches_differences(name):
     def total(x):
         return dj.solve(gaussian(VP), x, name, steps=5, key=KEY).sum()

@@ -73,7 +73,7 @@ def test_ddim_with_eta_one_is_ddpm_when_steps_are_skipped():
 
 def test_each_step_lands_on_the_level_of_the_next_call():
     model, z = dj.exact.gaussian_mixture(CHAIN, [[0.0, 0.0]], [0.0]), normal(4, 2)
-    path = dj.solve(model, CHAIN.sigma(1.0) * z, steps=13, full=True)
+    path = dj.solve(model, CHAIN.sigma(1.0) * z, "ddim", steps=13, full=True)
     np.testing.assert_allclose(path.states, CHAIN.sigma(path.times)[:, None, None] * z, atol=1e-5)
 
 

@@ -95,7 +95,9 @@ def test_pmap_and_all_devices_agree_with_one_device_and_share_checkpoints(tmp_pa
         """
     on_four = """
         train("/moved", 3)
+        jax.config.update("jax_enable_x64", True)  # So that the order of sums does not matter.
         model, sgd, key = spec.build(jax.random.key(0)), optax.sgd(0.1), jax.random.key(1)
+        model = jax.tree.map(np.float64, model)
         one = dj.training.init_state(model, sgd)
         many = jax.tree.map(lambda a: np.stack([a] * 4), one)
         single = jax.jit(dj.training.make_train_step(model, sgd))
@@ -103,6 +105,7 @@ def test_pmap_and_all_devices_agree_with_one_device_and_share_checkpoints(tmp_pa
         mapped = jax.pmap(mapped, "i", in_axes=(0, 0, None))
         for step in range(3):
             batch = data.batch(0, step, 8)
+            batch = batch._replace(x=np.float64(batch.x))
             one, _ = single(one, batch, key)
             parts = jax.tree.map(lambda a: a.reshape(4, 2, *a.shape[1:]), batch)
             many, _ = mapped(many, parts, key)

@@ -1,4 +1,4 @@
-"""The report's Matplotlib figures. They use no pyplot, so they need no display."""
+"""Matplotlib figures of comparisons. They use no pyplot, so they need no display."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _MARKERS = "os^vD<>Ph*X"
 
 
 def loss(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    figure, (ax,) = _panels(1, 1, 7, 2.8)
+    figure, (ax,) = panels(1, 1, 7, 2.8)
     rows = [row for row in rows if row["loss"] is not None]
     losses = [row["loss"] for row in rows]
     ax.plot([row["step"] for row in rows], losses, color=_INK, marker="." if len(rows) < 9 else "")
@@ -26,7 +26,7 @@ def loss(rows: Sequence[Mapping[str, Any]]) -> Figure:
 
 def errors(comparison: Comparison) -> Figure:
     """Solver error and distance to the target, against network calls."""
-    figure, (left, right) = _panels(2, 2, 5.2, 4.2)
+    figure, (left, right) = panels(2, 2, 5.2, 4.2)
     colours = matplotlib.colormaps["tab20"]
     for i, (name, results) in enumerate(comparison.by_sampler().items()):
         style = {
@@ -54,7 +54,7 @@ def errors(comparison: Comparison) -> Figure:
 
 def samples(sets: Mapping[str, np.ndarray], like: np.ndarray, size: float = 2.6) -> Figure:
     """One panel a set, on axes that fit `like`: a histogram, a scatter plot or a few signals."""
-    figure, axes = _panels(len(sets), 4, size, size, shared=True)
+    figure, axes = panels(len(sets), 4, size, size, shared=True)
     like = _flat(like)
     for ax, (name, x) in zip(axes, sets.items(), strict=True):
         x = _flat(x)
@@ -72,7 +72,7 @@ def samples(sets: Mapping[str, np.ndarray], like: np.ndarray, size: float = 2.6)
 
 def trajectories(paths: Mapping[str, tuple[Any, Any, Any]], like: np.ndarray) -> Figure:
     """For each (times, states, x0): the states above and x̂_0 below, in the plane or against t."""
-    figure, axes = _panels(2 * len(paths), len(paths), 2.4, 2.4)
+    figure, axes = panels(2 * len(paths), len(paths), 2.4, 2.4)
     like = _flat(like)
     for i, (name, (times, *series)) in enumerate(paths.items()):
         for ax, path, label in zip(axes[i :: len(paths)], series, ("x", "x̂₀"), strict=True):
@@ -91,7 +91,7 @@ def trajectories(paths: Mapping[str, tuple[Any, Any, Any]], like: np.ndarray) ->
     return figure
 
 
-def _panels(
+def panels(
     count: int, columns: int, width: float, height: float, shared: bool = False
 ) -> tuple[Figure, list[Any]]:
     columns = min(columns, count)

@@ -1,0 +1,121 @@
+"""Inverse problems: models of x given y = measure(x) + noise, from a frozen prior.
+
+The measurement travels in `cond`, one row per example, so it follows any batching.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.models.guidance import shift_per_score
+from diffuse_jax.models.model import Model, Observation
+from diffuse_jax.models.wrappers import Denoised, require, wrap
+
+Measure = Callable[[jax.Array], jax.Array]
+
+
+def fill(model: Model) -> Model:
+    """x̂_0 is replaced by known values. The observation is `(values, mask)`, in state units."""
+    return wrap(model, _filled, None)
+
+
+def _filled(model: Model, _: None, x: jax.Array, t: jax.Array, observed: Observation) -> Denoised:
+    (values, mask), (x0, variance) = observed.y, model.denoise(x, t, observed.cond)
+    return jnp.where(mask, values, x0), variance
+
+
+def dps(model: Model, measure: Measure, noise: Any, *, spread: Any = 1.0) -> Model:
+    """Diffusion posterior sampling (Chung et al., 2023), for any differentiable `measure`.
+
+    It takes p(y | x_t) as N(measure(x̂_0), noise² + spread² σ²/(α² + σ²)). The second term stands
+    for the doubt in x̂_0; without it, at `spread=0`, small noise makes the early steps unstable.
+    """
+    require(
+        lambda n, s: (n >= 0) & (n**2 + s**2 > 0), "noise or spread must be above 0", noise, spread
+    )
+    return wrap(model, _Posterior(None), (measure, 1.0 * noise, 1.0 * spread))
+
+
+def mmps(model: Model, measure: Measure, noise: Any, *, iterations: int = 3) -> Model:
+    """Moment-matching posterior sampling (Rozet et al., 2024), for a linear `measure` A.
+
+    x̂_0 moves by ΣAᵀ(noise² + AΣAᵀ)⁻¹(y − A x̂_0), with Tweedie's covariance Σ = (σ²/α) ∂x̂_0/∂x.
+    Each of the solver's `iterations` costs one backward pass through the network.
+    """
+    require(lambda n: n >= 0, "noise must be 0 or more", noise)
+    solver = _Posterior(check_count("iterations", iterations, 1, 1000))
+    return wrap(model, solver, (measure, 1.0 * noise, 0.0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Posterior:
+    """MMPS with that many iterations, or DPS with None."""
+
+    iterations: int | None
+
+    def __call__(self, model: Model, settings: Any, x: Any, t: jax.Array, cond: Any) -> Denoised:
+        measure, noise, spread = settings
+        if not isinstance(cond, Observation):
+            raise UsageError(
+                "Posterior sampling needs the measurement. Pass cond=dj.guidance.Observation(y)."
+            )
+        y, cond = cond
+        level = model.level(x, t)
+        x0, through_network, variance = jax.vjp(
+            lambda x: model.denoise(x, t, cond), x, has_aux=True
+        )
+        seen, forward = jax.linearize(jax.vmap(lambda x: measure(model.units.to_data(x))), x0)
+        if jnp.shape(y) != seen.shape:
+            raise UsageError(
+                f"measure gives shape {seen.shape[1:]} for one example, so y must have shape "
+                f"(n, ...) or (1, ...) with that; got {jnp.shape(y)}."
+            )
+        backward = jax.linear_transpose(forward, x0)
+
+        def shift(u: jax.Array) -> jax.Array:
+            """ΣAᵀu, with u one flat row per example."""
+            (gradient,) = through_network(*backward(u.reshape(seen.shape)))
+            return shift_per_score(level) * gradient
+
+        residual = (y - seen).reshape(len(x), -1).astype(x.dtype)
+        if self.iterations is None:
+            doubt = (spread * level.sigma / level.norm).reshape(-1, 1)
+            return x0 + shift(residual / (noise**2 + doubt**2)), variance
+
+        def covariance(u: jax.Array) -> tuple[jax.Array, jax.Array]:
+            moved = shift(u)
+            return noise**2 * u + forward(moved).reshape(u.shape), moved.reshape(len(x), -1)
+
+        return x0 + _least_residual(covariance, residual, self.iterations).reshape(
+            x.shape
+        ), variance
+
+
+def _least_residual(apply: Callable[[jax.Array], Any], b: jax.Array, iterations: int) -> jax.Array:
+    """Nu for each row's solution of Mu = b, where apply(u) = (Mu, Nu).
+
+    This is the generalised conjugate residual method. A network's Jacobian is not symmetric, which
+    rules out conjugate gradients, and carrying Nu along saves a pass that a library solver needs.
+    """
+
+    def iterate(state: Any, k: jax.Array) -> tuple[Any, None]:
+        residual, answer, basis = state
+        new = apply(residual)
+        overlaps = (basis[0] * new[0]).sum(-1, keepdims=True)
+        image, side = (v - (overlaps * old).sum(0) for v, old in zip(new, basis, strict=True))
+        # Once the residual is down to rounding, a new direction would be noise.
+        square, floor = ((v * v).sum(-1, keepdims=True) for v in (image, 1e-4 * new[0]))
+        useful = square > floor + 1e-30
+        image, side = (
+            useful * v * jax.lax.rsqrt(jnp.where(useful, square, 1)) for v in (image, side)
+        )
+        step = (image * residual).sum(-1, keepdims=True)
+        basis = basis[0].at[k].set(image), basis[1].at[k].set(side)
+        return (residual - step * image, answer + step * side, basis), None
+
+    empty = tuple(jnp.zeros((iterations, *v.shape), v.dtype) for v in jax.eval_shape(apply, b))
+    return jax.lax.scan(iterate, (b, empty[1][0], empty), jnp.arange(iterations))[0][1]

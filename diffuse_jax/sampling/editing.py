@@ -1,0 +1,144 @@
+"""Sampling that starts from data: partial noise, inpainting, and paths between latents."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.models import Model
+from diffuse_jax.models.inverse import Observation, fill
+from diffuse_jax.numerics import as_float, draw_normal, example_keys, is_traced, per_example
+from diffuse_jax.processes import grids
+from diffuse_jax.processes.base import require_linear
+from diffuse_jax.sampling.integrators import Integrator
+from diffuse_jax.sampling.rules import forward_step
+from diffuse_jax.sampling.sampler import Levels, Noise, Predict, Sampler, get
+from diffuse_jax.sampling.schedule import DEFAULT_STEPS, default_grid, resolve
+from diffuse_jax.sampling.solve import check_key, sample, solve
+
+
+def edit(
+    model: Model,
+    key: jax.Array,
+    x: Any,
+    strength: float,
+    sampler: Any = None,
+    steps: int = DEFAULT_STEPS,
+    *,
+    grid: str | None = None,
+    **options: Any,
+) -> jax.Array:
+    """SDEdit: noise the data `x` part of the way, and solve from there in `steps` steps.
+
+    `strength` runs from 0, which returns `x`, to 1, which is `t_max`. `options` go to `solve`.
+    """
+    process = require_linear(model.process, "A start from partial noise")
+    x, sampler = model.check_batch(x), resolve(process, sampler)
+    if not 0 <= strength <= 1:
+        raise UsageError(f"strength must be from 0 to 1, got {strength}.")
+    start = grids.time_at_share(process, strength)
+    if start <= process.t_min:
+        return x
+    times = grids.grid(process, steps, default_grid(process, sampler, grid), start)
+    level = process.host_levels(times[:1])[0]
+    noise = draw_normal(
+        example_keys(check_key(key), len(x), options.get("first", 0)), 0, model.shape, x.dtype
+    )
+    noisy = float(level.alpha) * model.units.from_data(x) + float(level.sigma) * noise
+    result = solve(model, noisy, sampler, times=times, key=key, **options)
+    return model.units.solution_to_data(result)
+
+
+def inpaint(
+    model: Model,
+    key: jax.Array,
+    x: Any,
+    mask: Any,
+    sampler: Any = "ddpm",
+    steps: int | None = None,
+    *,
+    resample: int = 1,
+    jump: int = 1,
+    cond: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """Keep the data `x` where `mask` is true, and sample the rest.
+
+    With `resample` above 1, each run of `jump` steps is noised again and repeated, as in RePaint,
+    so that the new part can adapt to the kept one. `options` go to `sample`.
+    """
+    x = model.check_batch(x)
+    mask = check_mask(mask, x.shape)
+    if check_count("resample", resample, 1, 1000) > 1:
+        sampler = resampled(sampler, resample, jump)
+    known = jnp.where(mask, model.units.from_data(x), 0), mask
+    observed = Observation(known, model.check_cond(cond, len(x)))
+    result = sample(fill(model), key, len(x), sampler, steps, cond=observed, **options)
+    if isinstance(result, tuple):
+        return result._replace(x=jnp.where(mask, x, result.x))  # type: ignore[attr-defined]
+    return jnp.where(mask, x, result)
+
+
+def resampled(sampler: Any, repeats: int, jump: int = 1) -> Sampler:
+    """`sampler`, taking each run of `jump` steps `repeats` times, with forward steps between."""
+    base = get(sampler)
+    if isinstance(base, Integrator):
+        raise UsageError(f"Resampling needs a sampler with a grid of its own, not {base}.")
+    loop = _Resampled(base, check_count("repeats", repeats), check_count("jump", jump))
+    return Sampler(f"{base} resampled {repeats} times", loop, grid=base.grid, linear=base.linear)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Resampled:
+    base: Sampler
+    repeats: int
+    jump: int
+
+    def __call__(self, predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
+        for first in range(0, len(levels) - 1, self.jump):
+            run = levels[first : first + self.jump + 1]
+            x = self.base.run(predict, noise, x, run)
+            for _ in range(self.repeats - 1):
+                x = self.base.run(predict, noise, forward_step(x, run[0], run[-1], noise()), run)
+        return x
+
+
+def slerp(a: Any, b: Any, share: Any) -> jax.Array:
+    """Each example of `a`, turned `share` of the way to that of `b`. It keeps noise's norm.
+
+    `share` is a scalar or has one value per example, and a batch of one is repeated.
+    """
+    a, b, share = as_float(a), as_float(b), as_float(share)
+    if a.shape[1:] != b.shape[1:] or len({len(a), len(b), share.size} - {1}) > 1:
+        raise UsageError(f"Cannot pair shapes {a.shape} and {b.shape} with {share.size} shares.")
+
+    def total(v: jax.Array) -> jax.Array:
+        return v.sum(tuple(range(1, v.ndim)), keepdims=True)
+
+    unit_a, unit_b = (v / jnp.sqrt(total(v * v)) for v in (a, b))
+    turn = 2 * jnp.arctan2(*(jnp.sqrt(total(v * v)) for v in (unit_a - unit_b, unit_a + unit_b)))
+
+    def weight(part: jax.Array) -> jax.Array:  # sin(part·turn)/sin(turn), also right at turn = 0
+        return part * jnp.sinc(part * turn / np.pi) / jnp.sinc(turn / np.pi)
+
+    share = per_example(share, a)
+    return weight(1 - share) * a + weight(share) * b
+
+
+def check_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    mask = jnp.asarray(mask)
+    given = mask.shape
+    if len(shape) == 4 and given == shape[1:3]:
+        mask = mask[..., None]
+    fits = all(m in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False))
+    if mask.ndim not in (len(shape) - 1, len(shape)) or not fits:
+        raise UsageError(
+            f"The mask has shape {given}, which does not fit examples of shape {shape[1:]}. Give "
+            "that shape, with 1 for any axis to repeat and with or without the batch axis."
+        )
+    if not is_traced(mask) and not np.isin(mask, (0, 1)).all():
+        raise UsageError("The mask must hold only 1 or True (keep) and 0 or False (fill).")
+    return jnp.broadcast_to(mask.astype(bool), shape)

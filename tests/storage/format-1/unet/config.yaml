@@ -1,0 +1,62 @@
+seed: 0
+data:
+  source: images.npz
+  conditional: true
+process:
+  name: discrete
+  schedule: cosine
+  steps: 1000
+  beta_start: null
+  beta_end: null
+  betas: null
+network:
+  name: unet
+  channels:
+  - 4
+  - 4
+  blocks: 1
+  attention:
+  - 1
+  head_dim: null
+  groups: 2
+  dropout: 0.0
+  activation: silu
+  conditioning: shift
+  out_channels: null
+predicts: eps
+train:
+  steps: 6
+  batch_size: 4
+  learning_rate: 0.02
+  warmup_steps: 0
+  decay_steps: null
+  weight_decay: 0.0
+  clip_norm: 1.0
+  ema:
+  - 0.999
+  - 0.05
+  label_dropout: 0.1
+  checkpoint_every: 2000
+  keep: 3
+  log_every: 3
+compare:
+  samplers:
+  - sde
+  - euler-maruyama
+  - ode
+  - ddpm
+  - ddpm:variance=large
+  - ddim
+  - f-pndm
+  - s-pndm
+  - plms
+  - prk
+  - fon
+  nfe: null
+  tolerances:
+  - 0.1
+  - 0.01
+  - 0.001
+  reference_tolerance: null
+  'n': null
+  batch_size: null
