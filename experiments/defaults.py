@@ -3,7 +3,7 @@
     python -m experiments.defaults runs/fashion-mnist google/ddpm-cifar10-32
 
 A deterministic sampler's error is the RMS distance from the converged solution for the same noise.
-A stochastic one's is the exact Wasserstein-2 error on Gaussian data with an image's range of scales.
+A stochastic one's is the exact Wasserstein-2 error on Gaussian data with an image's scales.
 Each figure is the geometric mean over the models and over budgets of 10 and 20 calls.
 """
 

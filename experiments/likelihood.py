@@ -43,9 +43,8 @@ def cost(folder: str, n: int) -> None:
     options = {"rtol": 1e-3, "atol": 1e-3, "full": True}
     result, seconds = second_run(lambda: dj.log_likelihood(model, x, KEY, **options))
     call, evaluation = 10 * forward, 1000 * seconds / result.nfe
-    print(
-        f"{bits_per_dim(result.total, model.shape).mean():.2f} bits a dimension, {result.nfe} evaluations"
-    )
+    bits = bits_per_dim(result.total, model.shape).mean()
+    print(f"{bits:.2f} bits a dimension, {result.nfe} evaluations")
     print(
         f"{evaluation:.0f} ms an evaluation, {call:.0f} ms a forward call: {evaluation / call:.2f}x"
     )

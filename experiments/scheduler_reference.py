@@ -32,7 +32,7 @@ CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
     "dpmpp-sde": (diffusers.DPMSolverMultistepScheduler, {"algorithm_type": "sde-dpmsolver++"}, {}),
     "unipc": (diffusers.UniPCMultistepScheduler, {}, {}),
     "unipc:order=1": (diffusers.UniPCMultistepScheduler, {"solver_order": 1}, {}),
-    "heun": (diffusers.HeunDiscreteScheduler, {}, {}),
+    "heun": (diffusers.HeunDiscreteScheduler, {"beta_start": 1e-4, "beta_end": 0.02}, {}),
     "ddim": (diffusers.DDIMScheduler, UNCLIPPED, {}),
     "ddim:eta=0.5": (diffusers.DDIMScheduler, UNCLIPPED, {"eta": 0.5}),
     "f-pndm": (diffusers.PNDMScheduler, PNDM, {}),

@@ -66,9 +66,9 @@ def interpolation(args: argparse.Namespace) -> None:
             20,
             batch_size=4,
         )
-        rows[
-            f"pair {i // 2 + 1}: an image, eight steps between the two latents, the other image"
-        ] = np.concatenate([x[i : i + 1], path, x[i + 1 : i + 2]])
+        rows[f"pair {i // 2 + 1}: the two images at the ends"] = np.concatenate(
+            [x[i : i + 1], path, x[i + 1 : i + 2]]
+        )
     save(picture_rows(rows), args.out / "interpolation.png")
 
 
@@ -121,7 +121,8 @@ def bias(args: argparse.Namespace) -> None:
     )
     fill = functools.partial(dj.inpaint, model, KEY, np.full((n, 2), y), [1, 0], steps=1000)
     print(
-        f"| Method | Mean | Standard deviation |\n| --- | --- | --- |\n| The posterior | {mean:.3f} | {std:.3f} |"
+        "| Method | Mean | Standard deviation |\n| --- | --- | --- |\n"
+        f"| The posterior | {mean:.3f} | {std:.3f} |"
     )
     for name, x in {
         "`mmps`": draw(mmps(model, first, noise)),

@@ -50,7 +50,7 @@ def _classifier_free(model: Model, settings: Any, x: Any, t: jax.Array, cond: An
         raise UsageError("Apply classifier_free first, and the measurement's wrapper around it.")
 
     def with_null(leaf: jax.Array, none: Any) -> jax.Array:
-        dtype = jnp.result_type(leaf, jnp.asarray(none))  # −1 does not fit unsigned labels.
+        dtype = jnp.result_type(leaf, none, jnp.int32)  # −1 does not fit unsigned labels.
         return jnp.concatenate(
             [leaf.astype(dtype), jnp.broadcast_to(none, leaf.shape).astype(dtype)]
         )

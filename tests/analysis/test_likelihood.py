@@ -53,13 +53,20 @@ def test_the_discretised_decoder_is_a_distribution_with_precise_tails():
 
 
 @pytest.mark.parametrize("name", ["vp", "ve", "rectified-flow"])
-def test_the_bound_closes_on_the_entropy_from_below(name):
-    x = MEAN + STD * normal(8192, 2)
-    truth = norm.logpdf(x, MEAN, STD).sum(1).mean()
-    coarse, fine = (
-        truth - dj.elbo(gaussian(PROCESSES[name]), x, KEY, steps=n).mean() for n in (30, 1000)
-    )
-    assert 0 < fine < 0.06 < coarse
+def test_the_bounds_gap_is_the_kl_of_the_true_reversal(name):
+    process, x = PROCESSES[name], MEAN + STD * normal(16_384, 2)
+    bound = dj.elbo(gaussian(process), x, KEY, steps=100, full=True)
+    gaps = norm.logpdf(x, MEAN, STD).sum(1) - bound.total
+
+    # Gaussian data reverse as a Gaussian with the model's mean, so only the variances differ.
+    levels = process.host_levels(bound.times)
+    alpha, sigma = np.array([[level.alpha, level.sigma] for level in levels]).T
+    spread, r = (alpha * STD) ** 2 + sigma**2, alpha[:-1] / alpha[1:]
+    added = sigma[:-1] ** 2 - (r * sigma[1:]) ** 2
+    used = np.append((added * sigma[1:] ** 2 / sigma[:-1] ** 2)[:-1], levels[-2].ratio ** 2)
+    ratio = added * spread[1:] / spread[:-1] / used
+    expected = (ratio - 1 - np.log(ratio)).sum()
+    assert abs(gaps.mean() - expected) < 4 * gaps.std() / 128 < expected / 5
 
 
 def test_the_large_variance_is_exact_for_unit_gaussian_data_and_learned_ones_reach_both():

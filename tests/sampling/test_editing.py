@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -49,13 +50,19 @@ def test_inversion_follows_the_reverse_grid_from_t_min():
 
 @pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
 def test_the_reversible_sampler_returns_exactly(process):
-    model = mixture(process)
-    x = model.params.sample(KEY, 4)
-    for steps in (1, 2, 10):
-        pair = dj.invert(model, x, "bdia", steps, batch_size=3)
-        np.testing.assert_allclose(dj.solve(model, pair, "bdia", steps), x, atol=2e-4)
-    there = dj.invert(model, x, "ddim", 10)
-    assert abs(dj.solve(model, there, "ddim", 10) - x).max() > 0.02
+    with jax.enable_x64(True):
+        model = mixture(process)
+        x = np.float64(Z)
+        for steps in (1, 2, 10):
+            pair = dj.invert(model, x, "bdia", steps)
+            np.testing.assert_allclose(dj.solve(model, pair, "bdia", steps), x, atol=1e-9)
+        there = dj.invert(model, x, "ddim", 10)
+        assert abs(dj.solve(model, there, "ddim", 10) - x).max() > 0.02
+
+
+def test_a_pair_follows_its_batches():
+    pair = dj.invert(mixture(VP), Z, "bdia", 10, batch_size=3)
+    np.testing.assert_allclose(dj.solve(mixture(VP), pair, "bdia", 10, batch_size=3), Z, atol=2e-4)
 
 
 @pytest.mark.parametrize("steps", [30, 31])
@@ -64,7 +71,7 @@ def test_a_start_from_half_noise(steps):
     path = dj.edit(gaussian(VP), KEY, x, 0.5, "heun", steps, full=True)
     z = (path.states[0] - t.alpha * MEAN) / np.hypot(t.alpha * STD, t.sigma)
     np.testing.assert_allclose(path.x, MEAN + STD * z, atol=5e-3)
-    assert (path.times[0], path.nfe) == (0.5, 2 * steps - 1)
+    assert (path.times[0], path.nfe) == pytest.approx((0.5, 2 * steps - 1))
     np.testing.assert_array_equal(dj.edit(gaussian(VP), KEY, x, 0), x)
 
 
