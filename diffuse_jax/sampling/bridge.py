@@ -151,10 +151,10 @@ class _GridSteps(diffrax.AbstractStepSizeController):
     def wrap(self, direction: Any) -> "_GridSteps":
         return _GridSteps(direction * self.ts)
 
-    def init(self, *_: Any) -> Any:  # type: ignore[override]
+    def init(self, *_: Any) -> Any:
         return self.ts[1], 2
 
-    def adapt_step_size(self, t0: Any, t1: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def adapt_step_size(self, t0: Any, t1: Any, *rest: Any) -> Any:
         following = rest[-1]
         return True, t1, self.ts[following], False, following + 1, diffrax.RESULTS.successful
 

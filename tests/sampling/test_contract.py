@@ -13,7 +13,6 @@ from diffuse_jax.analysis.sampler_check import moment_errors
 from diffuse_jax.processes import GRIDS
 from diffuse_jax.sampling import solve_directly
 from tests.oracles import (
-    CHAIN,
     KEY,
     MEAN,
     PROCESSES,
@@ -48,7 +47,9 @@ def test_gaussian_data_is_recovered(process, name):
     z = normal(4096 if is_stochastic(name) else 4, 2)
     z = (z - z.mean(0)) / z.std(0)
     start = gaussian_state(process, z, process.t_max)
-    steps = 250 if is_stochastic(name) else 1200
+    # FON reads α′, which jumps at each step of a chain.
+    first_order = dj.samplers.get(name).order == 1 or (name == "fon" and hasattr(process, "betas"))
+    steps = 250 if is_stochastic(name) else 1200 if first_order else 400
     x = np.asarray(dj.solve(gaussian(process), start, name, steps, key=KEY))
     if is_stochastic(name):  # Four standard errors, plus the bias of 250 steps in the spread.
         np.testing.assert_allclose(x.mean(0), MEAN, atol=0.032)
@@ -56,8 +57,6 @@ def test_gaussian_data_is_recovered(process, name):
         assert abs(np.corrcoef(x.T)[0, 1]) < 0.063
     else:
         error = dj.metrics.rms_error(x, MEAN + STD * z)
-        # FON reads α′, which jumps at each step of a chain.
-        first_order = dj.samplers.get(name).order == 1 or (name == "fon" and process is CHAIN)
         assert error < (1e-2 if first_order else 1e-3)
 
 

@@ -91,7 +91,7 @@ def test_pmap_and_all_devices_agree_with_one_device_and_share_checkpoints(tmp_pa
 
         def train(folder, steps):
             return dj.train(spec, data, out={str(tmp_path)!r} + folder, steps=steps, batch_size=8,
-                            optimizer=optax.sgd(0.1, momentum=0.9))
+                            optimizer=optax.sgd(0.01, momentum=0.9))
         """
     on_four = """
         train("/moved", 3)
