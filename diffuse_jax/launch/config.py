@@ -31,7 +31,7 @@ class CompareConfig:
     samplers: list[str] = dataclasses.field(
         default_factory=lambda: [
             *("sde", "euler-maruyama", "ode", "ddpm", "ddpm:variance=large", "ddim"),
-            *("f-pndm", "s-pndm", "plms", "prk", "fon"),
+            *("f-pndm", "s-pndm", "plms", "prk", "fon", "ipndm", "unipc"),
         ]
     )
     nfe: list[int] | None = None

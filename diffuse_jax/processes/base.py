@@ -32,7 +32,7 @@ class Process(abc.ABC):
     t_min: float
     t_max: float
     default_grid: ClassVar[str] = "uniform"
-    default_sampler: ClassVar[str] = "unipc"
+    default_sampler: ClassVar[str] = "ipndm"
 
     def __post_init__(self) -> None:
         self.require(0 < self.t_min < self.t_max, "0 < t_min < t_max")

@@ -75,19 +75,19 @@ def _dpmpp(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int, e
     return x
 
 
-@sampler("dpmpp-2m", order=2, grid="quadratic")
+@sampler("dpmpp-2m", order=2, grid="karras")
 def dpmpp_2m(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     """DPM-Solver++ (Lu et al., 2022) with two steps."""
     return _dpmpp(predict, noise, x, levels, 2, 0.0)
 
 
-@sampler("dpmpp-3m", order=lambda order: order, grid="quadratic")
+@sampler("dpmpp-3m", order=lambda order: order, grid="log-snr")
 def dpmpp_3m(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 3) -> Any:
     """DPM-Solver++ with three steps, or any other number."""
     return _dpmpp(predict, noise, x, levels, order, 0.0)
 
 
-@sampler("dpmpp-sde", order=lambda order, eta: order, grid="quadratic")
+@sampler("dpmpp-sde", order=lambda order, eta: order, grid="log-snr")
 def dpmpp_sde(
     predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 2, eta: float = 1.0
 ) -> Any:
@@ -95,7 +95,7 @@ def dpmpp_sde(
     return _dpmpp(predict, noise, x, levels, order, eta**2 if eta > 0 else eta)
 
 
-@sampler("unipc", order=lambda order: order + 1, grid="quadratic")
+@sampler("unipc", order=lambda order: order + 1, grid="log-snr")
 def unipc(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 2) -> Any:
     """UniPC (Zhao et al., 2023), as bh2: each call also corrects the step that led to it."""
     check_count("order", order, 1, MAX_ORDER)
@@ -114,7 +114,7 @@ def unipc(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 2
     return x
 
 
-@sampler("deis", order=lambda order: order, grid="quadratic")
+@sampler("deis", order=lambda order: order, grid="karras")
 def deis(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 3) -> Any:
     """DEIS (Zhang and Chen, 2023): the polynomial goes through past ε̂, in log(σ/α)."""
     check_count("order", order, 1, MAX_ORDER)

@@ -11,7 +11,7 @@ from diffuse_jax.sampling.rules import forward_step, pndm_transfer
 from diffuse_jax.sampling.sampler import Levels, Noise, Predict, sampler
 
 
-@sampler("heun", order=2, grid="quadratic")
+@sampler("heun", order=2)
 def heun(
     predict: Predict,
     noise: Noise,

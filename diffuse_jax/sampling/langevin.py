@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 from diffuse_jax.errors import UsageError, check_count
-from diffuse_jax.sampling.first_order import leave_singularity
 from diffuse_jax.sampling.rules import ddpm_step, langevin_step, posterior_variance
 from diffuse_jax.sampling.sampler import Levels, Noise, Predict, sampler
 
@@ -26,22 +25,20 @@ def pc(
     return x
 
 
-@sampler("annealed-langevin", grid="log-snr")
+@sampler("annealed-langevin")
 def annealed_langevin(
     predict: Predict, noise: Noise, x: Any, levels: Levels, moves: int = 4, size: float = 0.15
 ) -> Any:
     """Annealed Langevin dynamics (Song and Ermon, 2019): `moves` steps of `size`·σ² at each level.
 
-    Between levels, x/α is kept. The step does not shrink with the grid, so it has no order.
+    Nothing else moves x. The step does not shrink with the grid, so it has no order.
     """
     _check(moves, size)
-    x, levels = leave_singularity(predict, x, levels)
     for t, s in pairwise(levels):
         if not s.sigma > 0:
             return predict(x, t).x0
         for _ in range(moves):
             x = langevin_step(x, predict(x, t), t, size * t.sigma**2, noise())
-        x = s.alpha / t.alpha * x
     return x
 
 

@@ -68,13 +68,13 @@ def s_pndm(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     return _pseudo(predict, x, levels, improved_euler, 1, 2)
 
 
-@sampler("plms", order=2)
+@sampler("plms", order=2, grid="karras")
 def plms(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     """One improved Euler step, then rules of 2, 3 and 4 steps: steps + 1 calls."""
     return _pseudo(predict, x, levels, improved_euler, 1, 4)
 
 
-@sampler("ipndm", order=lambda order: min(order, 2))
+@sampler("ipndm", order=lambda order: min(order, 2), grid="log-snr")
 def ipndm(predict: Predict, noise: Noise, x: Any, levels: Levels, order: int = 4) -> Any:
     """Improved PNDM (Zhang and Chen, 2023): rules of rising order in place of any warm-up."""
     return _pseudo(predict, x, levels, None, 0, check_count("order", order, 1, 6))
@@ -86,7 +86,7 @@ def prk(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     return _pseudo(predict, x, levels, runge_kutta, len(levels), 1)
 
 
-@sampler("fon", order=4)
+@sampler("fon", order=4, grid="quadratic")
 def fon(predict: Predict, noise: Noise, x: Any, levels: Levels) -> Any:
     """F-PNDM's rules on the ODE in t, with no transfer: steps + 9 calls."""
 
