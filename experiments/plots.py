@@ -38,7 +38,7 @@ def picture_rows(rows: Mapping[str, Any]) -> Figure:
 def save(figure: Figure, path: Path) -> None:
     for ax in figure.axes:
         if ax.get_legend_handles_labels()[0] and not figure.legends:
-            ax.legend(fontsize=7, frameon=False)
+            ax.legend(fontsize=7, edgecolor="none", framealpha=0.9)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
     with Image.open(path) as picture:  # A palette makes a plot a third of the size.

@@ -105,7 +105,9 @@ def _scaled(params: Any, x: Any, t: Any, cond: Any) -> jax.Array:
 
 
 def histogram(ax: Any, samples: Any, **style: Any) -> None:
-    ax.hist(np.ravel(samples), X[::4], density=True, histtype="step", **style)
+    edges, samples = X[::4], np.ravel(samples)
+    share = np.full(len(samples), 1 / len(samples) / (edges[1] - edges[0]))
+    ax.hist(samples, edges, weights=share, histtype="step", **style)
 
 
 def order(counts: Any, errors: Any) -> float:

@@ -145,7 +145,7 @@ def plans(lab: Lab) -> Outcome:
         )
 
     names = ("ddim:eta=1", "ddpm", "ddim", "euler-maruyama:eta=0")
-    figure, axes = panels(*names, width=3)
+    figure, axes = panels(*names, width=3.4)
     for ax, name in zip(axes, names, strict=True):
         weights(dj.plan(VP, name, 10, grid="uniform")).plot(ax)
     cases = [
@@ -205,7 +205,7 @@ def one_network(lab: Lab) -> Outcome:
     right.scatter(
         *unconverted[:500].T, s=2, color="0.5", linewidths=0, label="no change of variables"
     )
-    right.set(xlim=(-2.2, 3.4), ylim=(-2.2, 2.2), aspect="equal")
+    right.set(xlim=(-2.2, 4.6), ylim=(-2.2, 2.2), aspect="equal")
     return [
         Part(
             "share of samples off the data", strays(converged), 0.06, "the noise itself", strays(z)

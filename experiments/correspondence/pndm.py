@@ -98,6 +98,8 @@ def orders(lab: Lab) -> Outcome:
     third.set(xlabel="standard deviation of the data")
     left.set(xlabel="steps", ylabel="RMS distance to diffrax at 1e-12")
     right.set(xlabel="network calls")
+    right.set_xticks(budgets, budgets)
+    right.minorticks_off()
     miss = max(abs(found - dj.samplers.get(name).order) for name, found in measured.items())
     return [
         Part(

@@ -50,6 +50,7 @@ def test_gaussian_data_is_recovered(process, name):
     # FON reads α′, which jumps at each step of a chain.
     first_order = dj.samplers.get(name).order == 1 or (name == "fon" and hasattr(process, "betas"))
     steps = 250 if is_stochastic(name) else 1200 if first_order else 400
+    steps *= 3 if name == "annealed-langevin" else 1  # It converges more slowly than first order.
     x = np.asarray(dj.solve(gaussian(process), start, name, steps, key=KEY))
     if is_stochastic(name):  # Four standard errors, plus the bias of 250 steps in the spread.
         np.testing.assert_allclose(x.mean(0), MEAN, atol=0.032)
