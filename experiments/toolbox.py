@@ -88,7 +88,7 @@ def shrink(image: jax.Array) -> jax.Array:
 def super_resolution(args: argparse.Namespace) -> None:
     model, x = cifar()
     y = jax.vmap(shrink)(x) + 0.02 * jax.random.normal(KEY, (4, 8, 8, 3))
-    posteriors = dps(clip(model), shrink, 0.02, spread=0.3), mmps(model, shrink, 0.02, iterations=2)
+    posteriors = dps(clip(model), shrink, 0.02), mmps(model, shrink, 0.02, iterations=2)
     found = [dj.sample(clip(p), KEY, 4, "ddpm", 30, cond=Observation(y)) for p in posteriors]
     print(
         "RMS misfit to y, DPS and MMPS:",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from diffuse_jax.errors import UsageError, check_count, unknown
 from diffuse_jax.models import Model
 from diffuse_jax.numerics import example_keys, per_example
+from diffuse_jax.processes.grids import check_range
 
 MAX_EXACT_TRACE = 32
 
@@ -54,6 +55,7 @@ def fokker_planck_residual(
     density that the forward SDE carries, so it needs no data.
     """
     x = model.check_batch(x)
+    check_range(model.process, t, model.process.t_min)
     t = jnp.broadcast_to(jnp.asarray(t, x.dtype), len(x))
     return _residual(model, x, t, model.check_cond(cond, len(x)), probes(x, key, trace, 1))
 

@@ -84,8 +84,10 @@ class ArrayDataset(Dataset):
     def _survey(self) -> None:
         """One pass in chunks, for the fingerprint, the units and any value that is not finite."""
         digest = hashlib.sha256(repr(self.x.shape).encode())
-        origin = self.x[0].reshape(-1, self.shape[-1])[0].astype(np.float64)  # Avoids cancellation.
-        sums = np.zeros((2, self.shape[-1]))
+        # The last axis of a grey picture is its width, and its columns share their units.
+        channels = 1 if len(self.shape) == 2 and min(self.shape) >= 8 else self.shape[-1]
+        origin = self.x[0].reshape(-1, channels)[0].astype(np.float64)  # Avoids cancellation.
+        sums = np.zeros((2, channels))
         rows = max(1, _CHUNK_VALUES // self.x[0].size)
         for first in range(0, len(self), rows):
             chunk = np.ascontiguousarray(self.x[first : first + rows])
@@ -96,13 +98,13 @@ class ArrayDataset(Dataset):
                 raise UsageError(
                     f"Example {first + np.argmin(finite)} holds NaN or infinity. Remove or fill it."
                 )
-            offsets = chunk.reshape(-1, self.shape[-1]) - origin
+            offsets = chunk.reshape(-1, channels) - origin
             sums += offsets.sum(0), (offsets**2).sum(0)
         if self.labels is not None:
             digest.update(self.labels.tobytes())
         self.fingerprint = digest.hexdigest()[:16]
         if not self.image:
-            mean, square = sums / (self.x.size // self.shape[-1])
+            mean, square = sums / (self.x.size // channels)
             std = np.sqrt(np.maximum(square - mean**2, 0))
             self.shift = tuple((origin + mean).tolist())
             self.scale = tuple(np.where(std > 0, std, 1.0).tolist())

@@ -72,7 +72,13 @@ def read_numpy(path: Path) -> tuple[np.ndarray, Any]:
                 f"{path} holds the arrays {', '.join(content.files)}, and it is not clear which "
                 "are the examples. Name them 'x', and any labels 'labels'."
             )
-        return content[examples[0]], None if labels is None else content[labels]
+        x, y = content[examples[0]], None if labels is None else content[labels]
+    if y is not None and x.ndim == 1 and x.shape == y.shape and y.dtype.kind == "f":
+        raise UsageError(
+            f"In {path}, {labels} could be labels or a second coordinate. Save points as one "
+            "(N, 2) array, with np.column_stack, and labels as integers."
+        )
+    return x, y
 
 
 def _read_idx_folder(folder: Path) -> tuple[np.ndarray, Any]:

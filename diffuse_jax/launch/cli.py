@@ -1,7 +1,7 @@
 """The `diffuse-jax` command. JAX is imported only once the arguments and the config are good."""
 
 import argparse
-import importlib
+import importlib.util
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ _NEEDS = {
     "mask": ["input"],
     "strength": ["input"],
     "resample": ["mask"],
+    "jump": ["resample"],
 }
 
 
@@ -106,6 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     job.add_argument("--strength", type=float, help="edit: the share of noise to add, from 0 to 1")
     job.add_argument("--latents", type=Path, metavar="FILE", help="solve from what invert wrote")
     start.add_argument("--resample", type=int, help="with --mask, take each step that many times")
+    start.add_argument("--jump", type=int, help="resample runs of that many steps (default: 1)")
 
     sub = command("invert", _sample, "find the noise that gives some data", "a new one in samples/")
     model_arguments(sub)
@@ -123,12 +125,14 @@ def _train(args: argparse.Namespace) -> None:
     from diffuse_jax.launch.config import load_config
 
     config = load_config(args.config, args.overrides)
-    out = args.out or Path("runs", Path(args.config).stem)
+    path = Path(args.config)
+    in_a_run = path.name == "config.yaml" and path.with_name("run.json").exists()
+    out = args.out or (path.parent if in_a_run else Path("runs", path.stem))
     _start(args, "train").train(config, out, report=args.name == "run")
 
 
 def _sample(args: argparse.Namespace) -> None:
-    for name in ("n", "steps", "nfe", "batch_size", "resample"):
+    for name in ("n", "steps", "nfe", "batch_size", "resample", "jump"):
         if getattr(args, name, None) is not None:
             check_count(f"--{name.replace('_', '-')}", getattr(args, name))
     getattr(_start(args, args.name), args.name)(args)
@@ -150,13 +154,24 @@ def _start(args: argparse.Namespace, command: str) -> Any:
             raise UsageError(f"--{option} needs {' or '.join(f'--{name}' for name in needed)}.")
     host.configure()
     for module in args.modules:
-        is_file = module.endswith(".py")
-        sys.path.append(str(Path(module).resolve().parent if is_file else Path.cwd()))
-        try:
-            importlib.import_module(Path(module).stem if is_file else module)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"--import {module}: {error}. Check the name and folder.") from error
+        _import(module)
     return importlib.import_module(f"diffuse_jax.launch.{command}")
+
+
+def _import(module: str) -> None:
+    """A file by its path, whatever its name, or else a module that Python or this folder has."""
+    if module.endswith(".py"):
+        path = Path(module).resolve()
+        spec: Any = importlib.util.spec_from_file_location(f"_imported_{path.stem}", path)
+        sys.path.append(str(path.parent))
+        sys.modules[spec.name] = loaded = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
+        return
+    sys.path.append(str(Path.cwd()))
+    try:
+        importlib.import_module(module.lstrip("."))
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--import {module}: {error}. Check the name and folder.") from error
 
 
 def _ema(text: str) -> float | bool:

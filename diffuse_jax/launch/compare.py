@@ -22,6 +22,7 @@ from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.sampling.solve import sample
 from diffuse_jax.storage.files import write_text
 from diffuse_jax.storage.run import RunFolder
+from diffuse_jax.training.loop import in_units
 
 # One sampler for each formulation, whose path the report draws if it is among those compared.
 _FORMULATIONS = ("sde", "ode", "ddpm", "ddim", "f-pndm")
@@ -56,8 +57,9 @@ def write_report(
     settings, key, model = _complete(model, config), jax.random.key(seed), prepare(model)
     examples, labels = None, common.each_label_in_turn(model, settings.n)
     if data is not None:
-        batch = data.batch(seed + 1, 0, 2 * max(settings.n, _target_size(model)))
-        examples = model.units.from_data(Units(data.shift, data.scale).to_data(batch.x))
+        size = 2 * max(settings.n, _target_size(model))
+        batch = in_units(model.units, data, data.batch(seed + 1, 0, size))
+        examples = batch.x
         if batch.cond is not None and labels is not None:
             labels = batch.cond[: settings.n]  # The classes in the data's own proportions.
 
@@ -100,10 +102,16 @@ def _own_data(run: RunFolder | None) -> Dataset | None:
     if run is None or (record := run.read())["source"] is None:
         return None
     try:
-        return open_dataset(record["source"], record["identity"]["classes"] is not None)
+        data = open_dataset(record["source"], record["identity"]["classes"] is not None)
     except UsageError as error:
         warnings.warn(f"Comparing without data; --data can give them. {error}", stacklevel=1)
         return None
+    if data.fingerprint != record["identity"]["data"]:
+        raise UsageError(
+            f"{record['source']} has changed since this run was trained. Name the data to compare "
+            "with in --data."
+        )
+    return data
 
 
 def _paths(

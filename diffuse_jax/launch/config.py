@@ -135,6 +135,10 @@ def _normalise(layer: DictConfig) -> None:
             del layer[key]
         elif key in _PARTS and not isinstance(value, DictConfig):
             layer[key] = {"name": value}
+        elif key == "train" and isinstance(value, DictConfig):
+            for name, number in value.items_ex(resolve=False):
+                if isinstance(number, float) and number.is_integer():  # As in steps: 1e5.
+                    value[name] = int(number)
 
 
 def _check_keys(schema: Any, values: Any, prefix: str = "") -> None:
@@ -149,4 +153,4 @@ def _check_keys(schema: Any, values: Any, prefix: str = "") -> None:
         elif "list[" in str(fields[key]) and not (
             isinstance(value, list | None) or "${" in str(value)
         ):
-            raise UsageError(f"{prefix}{key} is a list. Write it in brackets: [{value}].")
+            raise UsageError(f"{prefix}{key} is a list. Give all of it, in brackets: [1, 2].")

@@ -15,7 +15,16 @@ from diffuse_jax.models import Model
 from diffuse_jax.storage.files import read_json, replacing, write_text
 from diffuse_jax.storage.run import differences
 
-_NOT_SETTINGS = ("command", "modules", "overrides", "out", "overwrite", "batch_size", "decoder")
+_NOT_SETTINGS = (
+    "command",
+    "model",
+    "modules",
+    "overrides",
+    "out",
+    "overwrite",
+    "batch_size",
+    "decoder",
+)
 
 
 class Results:
@@ -47,6 +56,8 @@ class Results:
 
 def fingerprint(model: Model) -> str:
     """Tells a run from the same run trained further. A few values of each array are enough."""
+    while isinstance(model.params, tuple) and isinstance(model.params[0], Model):
+        model = model.params[0]
     return _digest(
         b"".join(np.asarray(leaf).ravel()[:64].tobytes() for leaf in jax.tree.leaves(model))
     )

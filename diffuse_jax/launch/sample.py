@@ -10,7 +10,7 @@ import numpy as np
 
 from diffuse_jax.errors import RunError, UsageError
 from diffuse_jax.launch import common, inputs, pictures
-from diffuse_jax.launch.invert import read_latents
+from diffuse_jax.launch.invert import adopt_settings, read_latents
 from diffuse_jax.launch.results import Results
 from diffuse_jax.models import Model
 from diffuse_jax.sampling import editing, solve
@@ -30,6 +30,8 @@ class Job(NamedTuple):
 
 
 def sample(args: argparse.Namespace) -> None:
+    if args.latents:
+        adopt_settings(args)
     model = common.open_model(args)
     job = _job(args, model)
     n = args.n or job.usual_count
@@ -42,7 +44,8 @@ def sample(args: argparse.Namespace) -> None:
 
     prepared, key, batches = prepare(model), jax.random.key(args.seed), -(-n // size)
     samples = np.empty((n, *model.shape), dtype)
-    total = batches * method.nfe * (args.resample or 1) if isinstance(method, Plan) else None
+    repeats = 1 if args.nfe else args.resample or 1
+    total = batches * method.nfe * repeats if isinstance(method, Plan) else None
     with common.progress_bar("sample", "call", total=total) as bar:
         for done, first in enumerate(range(0, n, size), 1):
             rows = first + np.arange(size)
@@ -66,15 +69,15 @@ def _job(args: argparse.Namespace, model: Model) -> Job:
         names = ("sampler", "steps", "nfe", "grid")
         return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
+    labels = common.chosen_label(model, args)
     if args.latents:
-        latents, labels = read_latents(args, model)
+        latents = read_latents(args.latents, model)
 
         def from_latents(model: Model, key: Any, rows: np.ndarray, **options: Any) -> Any:
             x = solve.solve(model, _cycle(latents, rows), key=key, **how(), **options)
             return model.units.to_data(x)
 
         return Job(from_latents, len(jax.tree.leaves(latents)[0]), labels)
-    labels = common.chosen_label(model, args)
     if args.input is None:
         return Job(
             lambda model, key, rows, **options: solve.sample(
@@ -89,7 +92,9 @@ def _job(args: argparse.Namespace, model: Model) -> Job:
         args.sampler = args.sampler or "ddpm"
         mask = np.asarray(editing.check_mask(inputs.read_mask(args.mask), x.shape))
         data: Any = x, mask
-        change: Any = functools.partial(editing.inpaint, resample=args.resample or 1)
+        change: Any = functools.partial(
+            editing.inpaint, resample=args.resample or 1, jump=args.jump or 1
+        )
     else:
         if args.nfe is not None:
             raise UsageError("--strength goes with --steps, not --nfe.")

@@ -33,6 +33,7 @@ def train(config: Config, out: Path, report: bool) -> None:
                 network=spec.network,
             )
             write_text(run.path / "config.yaml", resolved.to_yaml())
+            print(f"Training {spec.network['name']} on examples of shape {data.shape}.")
             if step:
                 print(f"Resuming {out} from step {step}.")
             bar = progress_bar("train", "step", initial=step, total=config.train.steps)

@@ -55,9 +55,11 @@ def _classifier_free(model: Model, settings: Any, x: Any, t: jax.Array, cond: An
             [leaf.astype(dtype), jnp.broadcast_to(none, leaf.shape).astype(dtype)]
         )
 
-    both, variance = model.denoise(
-        jnp.concatenate([x, x]), jnp.concatenate([t, t]), jax.tree.map(with_null, cond, null)
-    )
+    try:
+        doubled = jax.tree.map(with_null, cond, null)
+    except ValueError as error:
+        raise UsageError(f"null must be like one example's condition: {error}") from error
+    both, variance = model.denoise(jnp.concatenate([x, x]), jnp.concatenate([t, t]), doubled)
     conditional, free = jnp.split(both, 2)
     scale = per_example(jnp.where((low <= t) & (t <= high), scale, 1), x)
     guided = free + scale * (conditional - free)
@@ -89,7 +91,8 @@ def guide(
 def _guided_on_x0(model: Model, settings: Any, x: jax.Array, t: jax.Array, cond: Any) -> Denoised:
     y, cond = cond if isinstance(cond, Observation) else (cond, cond)
     x0, pull_back, variance = jax.vjp(lambda x: model.denoise(x, t, cond), x, has_aux=True)
-    (gradient,) = pull_back(_gradient(settings, x0, t, y))
+    data, to_state = jax.vjp(model.units.to_data, x0)
+    (gradient,) = pull_back(*to_state(_gradient(settings, data, t, y)))
     return x0 + shift_per_score(model.level(x, t)) * gradient, variance
 
 

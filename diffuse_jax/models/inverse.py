@@ -31,8 +31,9 @@ def _filled(model: Model, _: None, x: jax.Array, t: jax.Array, observed: Observa
 def dps(model: Model, measure: Measure, noise: Any, *, spread: Any = 1.0) -> Model:
     """Diffusion posterior sampling (Chung et al., 2023), for any differentiable `measure`.
 
-    It takes p(y | x_t) as N(measure(x̂_0), noise² + spread² σ²/(α² + σ²)). The second term stands
-    for the doubt in x̂_0; without it, at `spread=0`, small noise makes the early steps unstable.
+    It takes p(y | x_t) as N(measure(x̂_0), noise² + spread² G² σ²/(α² + σ²)). The second term is
+    the doubt in x̂_0, times the gain G of `measure` along the residual, so units do not matter.
+    Without it, at `spread=0`, small noise makes the early steps unstable.
     """
     require(
         lambda n, s: (n >= 0) & (n**2 + s**2 > 0), "noise or spread must be above 0", noise, spread
@@ -61,7 +62,8 @@ class _Posterior:
         measure, noise, spread = settings
         if not isinstance(cond, Observation):
             raise UsageError(
-                "Posterior sampling needs the measurement. Pass cond=dj.guidance.Observation(y)."
+                "Posterior sampling needs the measurement. Pass cond=dj.guidance.Observation(y) or, "
+                "inside another wrapper, Observation(outer, Observation(y))."
             )
         y, cond = cond
         level = model.level(x, t)
@@ -83,8 +85,13 @@ class _Posterior:
 
         residual = (y - seen).reshape(len(x), -1).astype(x.dtype)
         if self.iterations is None:
-            doubt = (spread * level.sigma / level.norm).reshape(-1, 1)
-            return x0 + shift(residual / (noise**2 + doubt**2)), variance
+            (pulled,) = backward(residual.reshape(seen.shape))
+            after, before = (
+                (v.reshape(len(x), -1) ** 2).sum(1, keepdims=True) for v in (pulled, residual)
+            )
+            doubt = (spread * level.sigma / level.norm).reshape(-1, 1) ** 2
+            total = noise**2 + doubt * after / jnp.where(before > 0, before, 1)
+            return x0 + shift(residual / jnp.where(total > 0, total, 1)), variance
 
         def covariance(u: jax.Array) -> tuple[jax.Array, jax.Array]:
             moved = shift(u)

@@ -15,6 +15,7 @@ from diffuse_jax.models.predictions import COEFFICIENTS, Prediction, from_output
 from diffuse_jax.numerics import as_float, is_traced
 from diffuse_jax.processes import Level, LinearProcess, Process
 from diffuse_jax.processes.base import require_linear
+from diffuse_jax.processes.grids import check_range
 from diffuse_jax.registry import Registry
 
 # Functions for `Model.decode`, which the command line names with --decoder.
@@ -93,7 +94,7 @@ class Model:
         if self.predicts not in COEFFICIENTS:
             raise unknown("prediction type", self.predicts, COEFFICIENTS)
         if self.predicts != "score":
-            require_linear(self.process, f"Predicting {self.predicts} and not the score")
+            require_linear(self.process, f"predicts={self.predicts}, unlike predicts=score,")
         if self.predicts in ("eps", "score") and _ends_without_signal(self.process):
             raise UsageError(
                 f"{self.process!r} has α = 0 at t_max, where {self.predicts} says nothing about "
@@ -148,7 +149,14 @@ class Model:
         x = self.check_batch(x)
         if jnp.shape(t) not in ((), (len(x),)):
             raise UsageError(f"t must be a scalar or have shape ({len(x)},), got {jnp.shape(t)}.")
+        check_range(self.process, t, 0.0)
         t = jnp.broadcast_to(jnp.asarray(t, x.dtype), (len(x),))
+        wraps = isinstance(self.params, tuple) and any(isinstance(p, Model) for p in self.params)
+        if isinstance(cond, Observation) and not wraps:
+            raise UsageError(
+                "cond is an Observation, but the model has no wrapper that reads one. Wrap it with "
+                "dj.guidance.dps, mmps or guide."
+            )
         extra = {"key": key} if key is not None and _takes_key(self.apply) else {}
         output = self.apply(self.params, x, t, self.check_cond(cond, len(x)), **extra)
         if jnp.shape(output) == x.shape:

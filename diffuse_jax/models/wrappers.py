@@ -49,14 +49,14 @@ def require(holds: Callable[..., Any], rule: str, *values: Any) -> None:
 
 
 def clip(model: Model, low: Any = -1.0, high: Any = 1.0) -> Model:
-    """Clip x̂_0 to [low, high]. ε̂ follows from it, so α x̂_0 + σ ε̂ is still x."""
+    """Clip x̂_0 to [low, high] in the data's units. ε̂ follows, so α x̂_0 + σ ε̂ is still x."""
     require(np.less, "Clipping needs low < high", low, high)
     return wrap(model, _clipped, (low, high))
 
 
 def _clipped(model: Model, bounds: Any, x: jax.Array, t: jax.Array, cond: Any) -> Denoised:
     x0, variance = model.denoise(x, t, cond)
-    return jnp.clip(x0, *bounds), variance
+    return model.units.from_data(jnp.clip(model.units.to_data(x0), *bounds)), variance
 
 
 def threshold(model: Model, quantile: Any = 0.995) -> Model:
@@ -67,8 +67,10 @@ def threshold(model: Model, quantile: Any = 0.995) -> Model:
 
 def _thresholded(model: Model, quantile: Any, x: jax.Array, t: jax.Array, cond: Any) -> Denoised:
     x0, variance = model.denoise(x, t, cond)
+    x0 = model.units.to_data(x0)
     limit = jnp.quantile(abs(x0).reshape(len(x0), -1), quantile, axis=1)
-    return jnp.clip(x0 / per_example(jnp.maximum(limit, 1), x0), -1, 1), variance
+    x0 = jnp.clip(x0 / per_example(jnp.maximum(limit, 1), x0), -1, 1)
+    return model.units.from_data(x0), variance
 
 
 def convert(model: Model, process: Process) -> Model:

@@ -36,6 +36,8 @@ class Process(abc.ABC):
 
     def __post_init__(self) -> None:
         self.require(0 < self.t_min < self.t_max, "0 < t_min < t_max")
+        numbers = [value for value in vars(self).values() if isinstance(value, float)]
+        self.require(np.isfinite(numbers).all(), "finite options")
 
     def require(self, holds: Any, rule: str) -> None:
         if not holds:
@@ -121,13 +123,13 @@ class LinearProcess(Process):
         start = jnp.full_like(sigma, self.t_min)
         return jax.lax.custom_root(excess, start, bisect, lambda g, y: y / g(jnp.ones_like(y)))
 
-    def warn_if_far_from_prior(self) -> None:
-        end = self.host_levels([self.t_max])[0]
+    def warn_if_far_from_prior(self, start: float | None = None) -> None:
+        end = self.host_levels([start or self.t_max])[0]
         if end.alpha > _MAX_TERMINAL_SIGNAL * end.sigma:
             warnings.warn(
-                f"{self!r} ends far from its prior: the terminal signal level is α = "
+                f"At t={end.t:g}, {self!r} is far from its prior: the terminal signal level is α = "
                 f"{end.alpha:.3g} against σ = {end.sigma:.3g}, so samples that start from pure "
-                "noise are biased. Use a schedule that adds more noise.",
+                "noise are biased. Start later, or use a schedule that adds more noise.",
                 stacklevel=3,
             )
 

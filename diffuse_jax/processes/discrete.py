@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import jax
@@ -143,6 +144,9 @@ def discrete(
     betas: Sequence[float] | None = None,
 ) -> Discrete:
     """A chain from a config: given `betas`, or a schedule by name."""
+    numbers = [beta_start or 0, beta_end or 0, *(betas if isinstance(betas, Sequence) else ())]
+    if not all(isinstance(value, Real) for value in numbers):
+        raise UsageError("beta_start and beta_end must be numbers, and betas a list of numbers.")
     if betas is not None:
         return Discrete(betas)
     steps = check_count("The chain's steps", steps, 2, MAX_CHAIN_STEPS)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.numerics import is_traced
 from diffuse_jax.processes.base import Process, host_map, require_linear
 from diffuse_jax.processes.discrete import Discrete
 from diffuse_jax.registry import Registry
@@ -31,6 +32,17 @@ def time_at_share(process: Process, share: float) -> float:
     """The time that lies `share` of the way from 0 to `t_max` along the process's default grid."""
     times = grid(process, 1000)[::-1]
     return float(np.interp(share, np.linspace(0, 1, len(times)), times))
+
+
+def check_range(process: Process, t: Any, lowest: float) -> None:
+    """Refuse concrete times outside [lowest, horizon], give or take float32's rounding."""
+    if is_traced(t):
+        return
+    t = np.asarray(t)
+    if not ((t >= lowest * (1 - 1e-6)) & (t <= process.horizon * (1 + 1e-6))).all():
+        raise UsageError(
+            f"t must lie in [{lowest:g}, {process.horizon:g}] for {process!r}, got {t}."
+        )
 
 
 def check_times(process: Process, times: Any) -> np.ndarray:

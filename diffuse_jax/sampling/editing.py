@@ -11,12 +11,13 @@ from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.models import Model
 from diffuse_jax.models.inverse import Observation, fill
 from diffuse_jax.numerics import as_float, draw_normal, example_keys, is_traced, per_example
-from diffuse_jax.processes import grids
+from diffuse_jax.processes import VP, grids
 from diffuse_jax.processes.base import require_linear
 from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.rules import forward_step
 from diffuse_jax.sampling.sampler import Levels, Noise, Predict, Sampler, get
-from diffuse_jax.sampling.schedule import DEFAULT_STEPS, default_grid, resolve
+from diffuse_jax.sampling.schedule import DEFAULT_STEPS, default_grid, plan, resolve
+from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.sampling.solve import check_key, sample, solve
 
 
@@ -30,18 +31,21 @@ def edit(
     *,
     grid: str | None = None,
     **options: Any,
-) -> jax.Array:
+) -> Any:
     """SDEdit: noise the data `x` part of the way, and solve from there in `steps` steps.
 
     `strength` runs from 0, which returns `x`, to 1, which is `t_max`. `options` go to `solve`.
     """
     process = require_linear(model.process, "A start from partial noise")
     x, sampler = model.check_batch(x), resolve(process, sampler)
-    if not 0 <= strength <= 1:
-        raise UsageError(f"strength must be from 0 to 1, got {strength}.")
+    if is_traced(strength) or not 0 <= strength <= 1:
+        raise UsageError(f"strength must be a concrete number from 0 to 1, got {strength}.")
+    if unused := options.keys() & {"nfe", "times"}:
+        raise UsageError(f"An edit's length is given by steps. Remove {' and '.join(unused)}.")
     start = grids.time_at_share(process, strength)
     if start <= process.t_min:
-        return x
+        still = Solution(x, np.zeros(1), x[None], x[None][:0], 0)
+        return still if options.get("full") else x
     times = grids.grid(process, steps, default_grid(process, sampler, grid), start)
     level = process.host_levels(times[:1])[0]
     noise = draw_normal(
@@ -64,7 +68,7 @@ def inpaint(
     jump: int = 1,
     cond: Any = None,
     **options: Any,
-) -> jax.Array:
+) -> Any:
     """Keep the data `x` where `mask` is true, and sample the rest.
 
     With `resample` above 1, each run of `jump` steps is noised again and repeated, as in RePaint,
@@ -73,12 +77,12 @@ def inpaint(
     x = model.check_batch(x)
     mask = check_mask(mask, x.shape)
     if check_count("resample", resample, 1, 1000) > 1:
-        sampler = resampled(sampler, resample, jump)
+        sampler = resampled(resolve(model.process, sampler), resample, jump)
     known = jnp.where(mask, model.units.from_data(x), 0), mask
     observed = Observation(known, model.check_cond(cond, len(x)))
     result = sample(fill(model), key, len(x), sampler, steps, cond=observed, **options)
-    if isinstance(result, tuple):
-        return result._replace(x=jnp.where(mask, x, result.x))  # type: ignore[attr-defined]
+    if isinstance(result, Solution):
+        return result._replace(x=jnp.where(mask, x, result.x))
     return jnp.where(mask, x, result)
 
 
@@ -87,8 +91,22 @@ def resampled(sampler: Any, repeats: int, jump: int = 1) -> Sampler:
     base = get(sampler)
     if isinstance(base, Integrator):
         raise UsageError(f"Resampling needs a sampler with a grid of its own, not {base}.")
+    if jump == 1 and base.linear and _remembers(base):
+        raise UsageError(
+            f"{base} builds on earlier steps, and with jump=1 resampling would leave it none. Set "
+            "jump to 5 or more, or use ddpm."
+        )
     loop = _Resampled(base, check_count("repeats", repeats), check_count("jump", jump))
     return Sampler(f"{base} resampled {repeats} times", loop, grid=base.grid, linear=base.linear)
+
+
+def _remembers(sampler: Sampler) -> bool:
+    """Whether six steps at once differ from six single ones."""
+    stepwise = Sampler("stepwise", _Resampled(sampler, 1, 1))
+    whole, single = (plan(VP(), s, times=np.linspace(0.7, 0.1, 7)) for s in (sampler, stepwise))
+    return whole.matrices.shape != single.matrices.shape or (
+        not whole.stochastic and not np.allclose(whole.matrices, single.matrices)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

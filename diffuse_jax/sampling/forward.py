@@ -13,7 +13,7 @@ from diffuse_jax.models import Prediction
 from diffuse_jax.numerics import as_float, draw_normal, example_keys
 from diffuse_jax.processes import SDE, Level, LinearProcess, Process
 from diffuse_jax.processes.base import require_linear
-from diffuse_jax.processes.grids import check_times
+from diffuse_jax.processes.grids import check_range, check_times
 from diffuse_jax.sampling.rules import ddim_transition, forward_step, posterior_variance
 
 
@@ -24,6 +24,7 @@ def simulate(
     from diffuse_jax.sampling.bridge import simulate
 
     x0 = as_float(x0)
+    check_range(process, t, 0.0)
     steps = check_count("steps", getattr(process, "steps", 500) if steps is None else steps)
     keys = key if jax.random.key_data(key).ndim == 2 else example_keys(key, len(x0))
     return simulate(process, steps, x0, jnp.broadcast_to(jnp.asarray(t, x0.dtype), len(x0)), keys)

@@ -72,7 +72,7 @@ def get(spec: Any) -> Sampler:
     if callable(spec):
         return Sampler(getattr(spec, "__name__", "sampler"), spec)
     if not isinstance(spec, str):
-        raise UsageError(f"sampler must be a name, a Sampler, a function or a Plan, got {spec!r}.")
+        raise UsageError(f"Here sampler must be a name, a Sampler or a function, got {spec!r}.")
     name, *settings = spec.split(":")
     pairs = [setting.split("=") for setting in settings]
     if any(len(pair) != 2 for pair in pairs):

@@ -90,7 +90,7 @@ def sample(
     n, key, keep = check_count("n", n), check_key(key), full and trajectory
     method, times = schedule(model.process, sampler, steps, nfe, times, grid, keep)
     if isinstance(model.process, LinearProcess):
-        model.process.warn_if_far_from_prior()
+        model.process.warn_if_far_from_prior(times[0])
 
     def run(model: Model, rows: np.ndarray, cond: Any) -> Solution:
         keys = _keys(key, len(rows), first + rows[0])
@@ -115,7 +115,7 @@ def invert(
     batch_size: int | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """The state that `solve`, with the same arguments, carries to `x0`.
+    """The state that `solve`, with the same sampler and steps, carries to `x0`.
 
     It follows that run's grid backwards, from `t_min`. A reversible sampler gives a pair of
     states, from which `solve` returns to `x0` exactly.
@@ -202,7 +202,7 @@ def _run(
         solution = integrate(model, method.settings, times, x, keys, cond, trajectory)
     else:
         solution = run_directly(model, method, times, x, keys, cond, trajectory)
-    if progress is not None:
+    if progress is not None and not is_traced(solution.nfe):
         progress(int(solution.nfe))
     return solution
 

@@ -9,8 +9,8 @@ import jax
 from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Model, Units
 from diffuse_jax.storage.pretrained import download, load_pipeline
-from diffuse_jax.storage.run import RunFolder
-from diffuse_jax.storage.spec import ModelSpec
+from diffuse_jax.storage.run import RunFolder, differences
+from diffuse_jax.storage.spec import ModelSpec, identify
 
 
 def load(
@@ -58,6 +58,17 @@ def _load_run(run: RunFolder, ema: float | bool, step: int | None, like: Model |
             f"{run.path} trained a Model built in Python, which a folder cannot describe. Build "
             "it again and call dj.load(folder, like=model)."
         )
+    if like is not None:
+        ours = identify(like)
+        trained = (
+            identity
+            if identity["network"] is None
+            else identify(ModelSpec.from_json(identity).build())
+        )
+        if changes := differences({name: trained[name] for name in ours}, ours):
+            raise UsageError(
+                f"like= is not the model that {run.path} trained: {'; '.join(changes)}."
+            )
     model = like or ModelSpec.from_json(identity).build()
     model = model.replace(classes=identity["classes"], units=Units.from_json(identity["units"]))
 

@@ -35,6 +35,8 @@ class RunFolder:
                 f"{self.path} has run format {record.get('format')!r}, and this release reads "
                 f"format {FORMAT}. Upgrade diffuse_jax."
             )
+        if not {"identity", "source"} <= record.keys():
+            raise UsageError(f"{self.record} is incomplete. Restore it from a copy.")
         return record
 
     def steps(self) -> list[int]:
@@ -71,9 +73,9 @@ class RunFolder:
             yield
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The logged rows, without a last line that a kill cut short."""
+        """The logged rows, without any line that a kill cut short."""
         text = self.log.read_text("utf-8") if self.log.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}")]
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self.log.open("a", encoding="utf-8") as file:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from diffuse_jax import nn
 from diffuse_jax.data import Dataset
 from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Model, Preconditioned, Units
+from diffuse_jax.numerics import on_host
 from diffuse_jax.processes import PROCESSES, Process
 from diffuse_jax.registry import Registry, resolve_options
 
@@ -87,9 +89,29 @@ class ModelSpec:
         return Model(process, scaled, params, self.shape, self.predicts, self.classes, self.units)
 
 
+def identify(model: Model) -> dict[str, Any]:
+    """What tells one `Model` from another where there is no spec: all but its network."""
+    process = model.process
+    with on_host():
+        t = np.array([0.1, 0.4, 0.9]) * process.t_max
+        values = [
+            *process.diffusion(t),
+            *process.drift(np.full((3, *model.shape), 0.7), t).reshape(3, -1)[:, 0],
+        ]
+    return {
+        "process": {
+            "name": type(process).__name__,
+            "coefficients": [f"{value:.6g}" for value in values],
+        },
+        "network": None,
+        "predicts": model.predicts,
+        "shape": list(model.shape),
+    }
+
+
 def _resolve(registry: Registry[Any], part: dict[str, Any], **which: Any) -> dict[str, Any]:
     """Defaults are written out, so that changing one never changes a stored model."""
-    name = part.pop("name", None)
+    name = str(part.pop("name", None))
     return {"name": name, **resolve_options(name, registry[name], part, **which)}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,13 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from diffuse_jax.data import ArrayDataset, Dataset
+from diffuse_jax.data import ArrayDataset, Batch, Dataset
 from diffuse_jax.errors import UsageError, check_count, unknown
 from diffuse_jax.models import Model, Units
 from diffuse_jax.processes import LinearProcess
 from diffuse_jax.storage import checkpoints
 from diffuse_jax.storage.run import RunFolder
-from diffuse_jax.storage.spec import ModelSpec
+from diffuse_jax.storage.spec import ModelSpec, identify
 from diffuse_jax.training.losses import denoising_loss, sliced_score_loss
 from diffuse_jax.training.monitor import Monitor
 from diffuse_jax.training.settings import TrainSettings
@@ -50,6 +51,8 @@ def train(
         **options: The fields of `TrainSettings`.
     """
     settings = _settings(options)
+    if isinstance(data, tuple):
+        raise UsageError("For examples with labels, pass dj.data.ArrayDataset(x, labels).")
     data = data if isinstance(data, Dataset) else ArrayDataset(data)
     init_key, key = jax.random.split(jax.random.key(check_count("seed", seed, 0)))
     spec = model if isinstance(model, ModelSpec) else None
@@ -83,13 +86,17 @@ def train(
             on_start(start)
         monitor = Monitor(run, settings, on_step)
         for step in range(start + 1, settings.steps + 1):
-            state, metrics = train_step(state, data.batch(seed, step - 1, settings.batch_size), key)
-            last = step == settings.steps
-            save = last or step % settings.checkpoint_every == 0
+            batch = in_units(model.units, data, data.batch(seed, step - 1, settings.batch_size))
+            state, metrics = train_step(state, batch, key)
+            save = step == settings.steps or step % settings.checkpoint_every == 0
             monitor.add(step, metrics, flush=save)
             # While steps fail, a new checkpoint could push the last good one out.
-            if writer is not None and save and (last or not monitor.failures):
+            if writer is not None and save and (step == settings.steps or not monitor.failures):
                 writer.save(step, _items(state))
+    if skipped := int(state.step - state.updates):
+        warnings.warn(
+            f"{skipped} of {settings.steps} steps were not finite and were skipped.", stacklevel=2
+        )
     weights = state.ema[str(settings.ema[0])] if settings.ema else state.params
     return model.with_weights(jax.device_put(jax.device_get(weights)))
 
@@ -114,7 +121,7 @@ def _settings(options: dict[str, Any]) -> TrainSettings:
     known = [field.name for field in dataclasses.fields(TrainSettings)]
     for name in options.keys() - known:
         raise unknown("training setting", name, known)
-    settings = TrainSettings(**options)
+    settings = TrainSettings(**{k: np.asarray(v).tolist() for k, v in options.items()})  # For JSON.
     settings.check()
     return settings
 
@@ -126,8 +133,16 @@ def _fit_to_data(model: Model, data: Dataset) -> Model:
         raise UsageError(f"The data have {data.classes} classes, but the model {model.classes}.")
     if isinstance(model.process, LinearProcess):
         model.process.warn_if_far_from_prior()
-    units = Units(data.shift, data.scale, data.image)
+    # A trained model keeps the units that its weights were learnt in.
+    units = Units(data.shift, data.scale, data.image) if model.units == Units() else model.units
     return model.replace(classes=model.classes or data.classes, units=units)
+
+
+def in_units(units: Units, data: Dataset, batch: Batch) -> Batch:
+    """A batch of `data`, as the state of a model with those `units`."""
+    if (units.shift, units.scale) == (data.shift, data.scale):
+        return batch
+    return batch._replace(x=units.from_data(Units(data.shift, data.scale).to_data(batch.x)))
 
 
 def _shardings(batch_size: int) -> tuple[NamedSharding, NamedSharding]:
@@ -144,11 +159,7 @@ def _shardings(batch_size: int) -> tuple[NamedSharding, NamedSharding]:
 def _identity(
     model: Model, spec: ModelSpec | None, data: Dataset, seed: int, settings: TrainSettings
 ) -> dict[str, Any]:
-    described = {
-        "process": repr(model.process),
-        "network": None,
-        "predicts": model.predicts,
-        "shape": model.shape,
+    described = identify(model) | {
         "classes": model.classes,
         "units": dataclasses.asdict(model.units),
     }

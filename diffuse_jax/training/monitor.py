@@ -40,7 +40,8 @@ class Monitor:
     def _read(self, step: int, metrics: Metrics) -> None:
         values = {name: float(value) for name, value in metrics.items()}
         self.failures = 0 if _finite(values) else self.failures + 1
-        if self.failures >= min(MAX_FAILURES, self.settings.steps):
+        # A run must not end on a streak either. One bad batch at the end is no streak.
+        if self.failures >= (min(2, step) if step == self.settings.steps else MAX_FAILURES):
             raise RunError(
                 f"The loss or its gradient was not finite in {self.failures} steps in a row, up "
                 f"to step {step}. Those steps changed nothing, and any checkpoint is from before "

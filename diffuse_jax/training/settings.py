@@ -42,7 +42,10 @@ class TrainSettings:
             "weight_decay": (0 <= self.weight_decay < math.inf, "0 or more"),
             "clip_norm": (self.clip_norm > 0, "above 0"),
             "label_dropout": (0 <= self.label_dropout <= 1, "from 0 to 1"),
-            "ema": (all(0 < rate < 1 for rate in rates), "a list of rates between 0 and 1"),
+            "ema": (
+                all(isinstance(rate, float) and 0 < rate < 1 for rate in rates),
+                "a list of rates between 0 and 1",
+            ),
         }
         for name, (holds, rule) in rules.items():
             if not holds:

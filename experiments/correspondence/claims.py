@@ -1,7 +1,7 @@
 """What a claim is, and the exact models and statistics that the claims share."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -108,6 +108,15 @@ def histogram(ax: Any, samples: Any, **style: Any) -> None:
     edges, samples = X[::4], np.ravel(samples)
     share = np.full(len(samples), 1 / len(samples) / (edges[1] - edges[0]))
     ax.hist(samples, edges, weights=share, histtype="step", **style)
+
+
+def largest(values: Iterable[Any]) -> float:
+    """Unlike the built-in `max`, it lets no NaN slip by."""
+    return float(np.max(list(values)))
+
+
+def least(values: Iterable[Any]) -> float:
+    return float(np.min(list(values)))
 
 
 def order(counts: Any, errors: Any) -> float:

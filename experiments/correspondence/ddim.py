@@ -20,6 +20,8 @@ from experiments.correspondence.claims import (
     Part,
     claim,
     ks,
+    largest,
+    least,
     line_model,
     marginal,
 )
@@ -35,7 +37,7 @@ def forward(lab: Lab) -> Outcome:
     paths = {name: np.asarray(path)[..., 0] for name, path in paths.items()}
 
     def distance(path: np.ndarray) -> float:
-        return max(ks(x, marginal, VP, t) for x, t in zip(path[::5], times[::5], strict=True))
+        return largest(ks(x, marginal, VP, t) for x, t in zip(path[::5], times[::5], strict=True))
 
     # The error to avoid: adding ηc of fresh noise without taking it from the old.
     fresh = ddim_stds(VP, times)[:-1, None] * np.random.default_rng(0).normal(size=(49, lab.n))
@@ -54,7 +56,7 @@ def forward(lab: Lab) -> Outcome:
         abs(correlations[name] - correlations["DDPM's chain"]).max()
         for name in ("η = 1", "η = 0.5")
     )
-    worst = max(map(distance, paths.values()))
+    worst = largest(map(distance, paths.values()))
     return [
         Part(
             "largest KS distance to the marginals",
@@ -92,7 +94,8 @@ def theorem(lab: Lab) -> Outcome:
             guess = np.float64(small_network(params, x, np.full(len(x), t.t), None))
             eps = (x - t.alpha * x0) / t.sigma
             true, guessed = (
-                s.alpha * (x - t.sigma * e) / t.alpha + np.sqrt(max(s.sigma**2 - std**2, 0)) * e
+                s.alpha * (x - t.sigma * e) / t.alpha
+                + np.sqrt(np.maximum(s.sigma**2 - std**2, 0)) * e
                 for e in (eps, guess)
             )
             errors.append(((guess - eps) ** 2).mean())
@@ -119,7 +122,7 @@ def theorem(lab: Lab) -> Outcome:
     left.set(xlabel="Σ γ ‖ε̂ − ε‖²", ylabel="E[log q − log p]")
     right.set(xlabel="t")
     what = "spread of the constant over networks, relative to the objective's"
-    return [Part(what, max(spreads), 1e-6, "equal weights", min(unweighted))], figure
+    return [Part(what, largest(spreads), 1e-6, "equal weights", least(unweighted))], figure
 
 
 @claim(
@@ -138,7 +141,7 @@ def plans(lab: Lab) -> Outcome:
         return levels[-1].alpha * y
 
     def gap(a: Any, b: Any) -> float:
-        return max(
+        return largest(
             method_distance(dj.plan(process, a, 13, grid=grid), dj.plan(process, b, 13, grid=grid))
             for process in (VP, processes.VE(), processes.Discrete.linear())
             for grid in ("uniform", "karras")
@@ -177,7 +180,7 @@ def one_network(lab: Lab) -> Outcome:
 
     def strays(x: Any) -> float:
         """The share of samples over four standard deviations from every mode."""
-        return np.mean(abs((np.asarray(x) @ [1, 1j])[:, None] - centres).min(1) > 0.4)
+        return 1 - np.mean(abs((np.asarray(x) @ [1, 1j])[:, None] - centres).min(1) <= 0.4)
 
     figure, (left, right) = panels("DDIM on each grid", "Trained on VP, sampled on others")
     counts, finest = [10, 30, 100, 300], []
@@ -212,14 +215,14 @@ def one_network(lab: Lab) -> Outcome:
         ),
         Part(
             "largest RMS distance at 300 steps, over grids",
-            max(finest),
+            largest(finest),
             0.02,
             "step numbers for times",
             misled,
         ),
         Part(
             "largest RMS distance, over processes",
-            max(moved),
+            largest(moved),
             1e-3,
             "no change of variables",
             rms(unconverted, converged),

@@ -23,6 +23,8 @@ from experiments.correspondence.claims import (
     claim,
     histogram,
     ks,
+    largest,
+    least,
     line_model,
     marginal,
     order,
@@ -44,12 +46,12 @@ def chain(lab: Lab) -> Outcome:
                 distances.append(ks(x, marginal, process, k / 1000))
             if k == 100:
                 histogram(left, x, **style)
-        found.append(max(distances))
+        found.append(largest(distances))
     left.plot(X, marginal(X, process, 0.1, "pdf"), label="closed form", **EXACT)
 
     def gap(process: Discrete) -> float:
         pairs = zip(*(p.host_levels(np.linspace(0, 1, 101)) for p in (process, VP)), strict=True)
-        return max(abs(a.alpha - b.alpha) for a, b in pairs)
+        return largest(abs(a.alpha - b.alpha) for a, b in pairs)
 
     counts = [100, 400, 1600, 6400]
     scaled = [gap(Discrete.linear(steps, 0.1 / steps, 20 / steps)) for steps in counts]
@@ -208,10 +210,10 @@ def objectives(lab: Lab) -> Outcome:
     return [
         Part(
             "relative gap between the gradients",
-            max(map(gap, reweighted)),
+            largest(map(gap, reweighted)),
             1e-4,
             "equal weights",
             equal,
         ),
-        Part("largest mean ELBO − mean log p", -min(gaps), 0, "half of each KL", halved),
+        Part("largest mean ELBO − mean log p", -least(gaps), 0, "half of each KL", halved),
     ], figure

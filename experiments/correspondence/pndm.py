@@ -8,7 +8,17 @@ import numpy as np
 import diffuse_jax as dj
 from diffuse_jax.analysis import share_off_plane
 from diffuse_jax.sampling import solve_directly
-from experiments.correspondence.claims import KEY, VP, Lab, Outcome, Part, claim, order, plane_model
+from experiments.correspondence.claims import (
+    KEY,
+    VP,
+    Lab,
+    Outcome,
+    Part,
+    claim,
+    largest,
+    order,
+    plane_model,
+)
 from experiments.plots import panels
 
 
@@ -60,7 +70,7 @@ def orders(lab: Lab) -> Outcome:
         ends = [
             dj.solve(constant, x, name, times=np.linspace(0.6, 0.2, 6)) for name in (*family, "fon")
         ]
-        same, other = max(rms(end, ends[0]) for end in ends[:-1]), rms(ends[-1], ends[0])
+        same, other = largest(rms(end, ends[0]) for end in ends[:-1]), rms(ends[-1], ends[0])
 
         model, tight = plane_model(), dj.samplers.ode(rtol=1e-12, atol=1e-12)
         inner, whole = (dj.solve(model, x, tight, times=span) for span in ([0.6, 0.2], [1, 0]))
@@ -100,7 +110,7 @@ def orders(lab: Lab) -> Outcome:
     right.set(xlabel="network calls")
     right.set_xticks(budgets, budgets)
     right.minorticks_off()
-    miss = max(abs(found - dj.samplers.get(name).order) for name, found in measured.items())
+    miss = largest(abs(found - dj.samplers.get(name).order) for name, found in measured.items())
     return [
         Part(
             "largest distance to DDIM when ε̂ is constant",

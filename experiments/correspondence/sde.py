@@ -24,6 +24,7 @@ from experiments.correspondence.claims import (
     claim,
     histogram,
     ks,
+    largest,
     line_model,
     marginal,
     scaled_score,
@@ -98,9 +99,9 @@ def marginals(lab: Lab) -> Outcome:
             if i == 8:
                 histogram(right, state, **style)
         left.semilogy(times[1:], found, **style)
-        return max(found)
+        return largest(found)
 
-    worst = max(distances(1.0, eta, label=f"η = {eta:g}") for eta in (0, 0.5, 1, 2))
+    worst = largest(distances(1.0, eta, label=f"η = {eta:g}") for eta in (0, 0.5, 1, 2))
     wrong = distances(2.0, 0, label="ODE without the ½", **WRONG)
     left.axhline(lab.ks, label="tolerance", **EXACT)
     left.set(xlabel="t", ylabel="KS distance")
@@ -118,7 +119,7 @@ def fokker_planck(lab: Lab) -> Outcome:
     data, shown = line_model().params.sample(KEY, lab.n), (20, 50, 100, 400)
     particles = [simulate(WELL, data, WELL_TIMES[k], OTHER_KEY, steps=200) for k in shown]
     true, doubled = (
-        max(
+        largest(
             ks(x, grid.cdf, well_densities(factor)[k])
             for x, k in zip(particles, shown, strict=True)
         )

@@ -70,6 +70,7 @@ def test_every_container_gives_the_same_images(tmp_path):
         ("a.npy", lambda p: np.save(p, np.zeros((0, 2))), "one example a row"),
         ("a.npy", lambda p: p.write_bytes(b""), "Cannot read"),
         ("a.npz", lambda p: np.savez(p, cats=IMAGES, dogs=IMAGES), "cats, dogs"),
+        ("a.npz", lambda p: np.savez(p, x=np.ones(3), y=np.ones(3)), "second coordinate"),
         ("a.csv", lambda p: p.write_text("1,2"), "not a .npy or .npz"),
         ("folder", lambda p: p.mkdir(), "holds none"),
         (".", lambda p: (p / "images-idx3").write_bytes(idx(IMAGES)[:-5]), "declares shape"),

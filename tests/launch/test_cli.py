@@ -83,6 +83,9 @@ def test_import_registers_a_users_process_and_network(tmp_path, monkeypatch):
         ("train quickstart network.widht=3", "Did you mean 'width'"),
         ("train quickstart process=rectified-flow predicts=eps", "Predict 'v'"),
         ("train quickstart --import nowhere", "No module named"),
+        ("train quickstart process=discrete process.betas=abc", "list of numbers"),
+        ("train quickstart process=[vp]", "Unknown process"),
+        ("train quickstart process=double-well", "predicts=score"),
         ("sample MLP --n 0", "--n must be"),
         ("sample MLP --label 8", "from 0 to 7"),
         ("sample MLP --sampler ode --nfe 9", "picks its own steps"),
@@ -109,7 +112,7 @@ def test_an_image_survives_inversion_and_its_kept_half_inpainting(tmp_path, monk
         return np.load("out/samples.npz")["arr_0"][0, ..., 0]
 
     assert main(["invert", model, "in.PNG", "--steps", "4", "--clip", "--out", "."]) == 0
-    np.testing.assert_array_equal(sample("--latents", "latents.npz", "--clip"), image)
+    np.testing.assert_array_equal(sample("--latents", "latents.npz"), image)
     np.testing.assert_array_equal(sample("--input", "deep.png", "--strength", "0"), image)
     filled = sample("--input", "in.PNG", "--mask", "mask.png", "--steps", "3", "--resample", "2")
     np.testing.assert_array_equal(filled[:, :4], image[:, :4])

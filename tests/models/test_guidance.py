@@ -126,10 +126,21 @@ def test_dps_is_the_gradient_of_its_likelihood_in_the_datas_units():
 
     def log_p(x):
         miss = y - jnp.sin(1 + 2 * model.x0(x, T))
-        return -0.5 * (miss**2 / (0.3**2 + VP.variance(T)[:, None])).sum()
+        slope = 2 * jnp.cos(1 + 2 * model.x0(X, T))
+        gain = jax.lax.stop_gradient(((slope * miss) ** 2).sum(1) / (miss**2).sum(1))
+        return -0.5 * (miss**2 / (0.3**2 + gain * VP.variance(T))[:, None]).sum()
 
     score = dps(model, jnp.sin, 0.3).score(X, T, Observation(y))
     np.testing.assert_allclose(score, model.score(X, T) + jax.grad(log_p)(X), atol=1e-4)
+
+
+def test_dps_does_not_depend_on_the_units_of_the_data():
+    def draw(scale):
+        posterior = dps(mixture(VP).replace(units=Units((0.0,), (scale,))), jnp.sum, 0.05 * scale)
+        return dj.sample(posterior, KEY, 4, cond=Observation(1.2 * scale)) / scale
+
+    np.testing.assert_allclose(draw(100.0), draw(1.0), atol=1e-3)
+    np.testing.assert_allclose(draw(1.0).sum(1), 1.2, atol=0.2)
 
 
 def test_a_change_of_process_keeps_the_denoiser_and_its_range():
@@ -171,6 +182,8 @@ def test_a_gradient_keeps_no_activations_of_earlier_steps():
     [
         (lambda m: classifier_free(m.replace(classes=None), 2), "needs a conditional model"),
         (lambda m: dj.sample(classifier_free(m, 2), KEY, 4), "needs a condition"),
+        (lambda m: classifier_free(m, 2, null=np.ones(3)).x0(X, T, LABELS), "null must be like"),
+        (lambda m: dj.sample(clip(m), KEY, 4, cond=Observation(X)), "no wrapper that reads"),
         (lambda m: classifier_free(m, 2, interval=(0.8, 0.2)), "interval"),
         (lambda m: dj.sample(mmps(m, jnp.sum, 0.1), KEY, 4), "needs the measurement"),
         (
@@ -184,3 +197,9 @@ def test_a_gradient_keeps_no_activations_of_earlier_steps():
 def test_pairs_that_make_no_sense_are_refused(call, message):
     with pytest.raises(dj.UsageError, match=message):
         call(mixture(VP))
+
+
+def test_clipping_is_in_the_datas_units():
+    model = mixture(VP).replace(units=Units((10.0,), (4.0,)))
+    x = dj.sample(clip(model, 9, 12), KEY, 64, "ddim", 10)
+    np.testing.assert_allclose([x.min(), x.max()], [9, 12], atol=1e-5)

@@ -112,6 +112,7 @@ def test_the_predictor_correctors_moments_converge(name):
         (lambda m: dj.inpaint(m, KEY, Z, np.ones(3)), r"mask has shape \(3,\)"),
         (lambda m: dj.inpaint(m, KEY, Z, [255, 0]), "only 1 or True"),
         (lambda m: dj.inpaint(m, KEY, Z, [1, 0], "sde", resample=2), "grid of its own"),
+        (lambda m: dj.inpaint(m, KEY, Z, [1, 0], "unipc", resample=2), "earlier steps"),
         (lambda m: dj.edit(m, KEY, Z, 1.5), "from 0 to 1"),
     ],
 )

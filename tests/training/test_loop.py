@@ -79,6 +79,8 @@ def test_repeated_nan_batches_stop_the_run_and_the_good_checkpoint_stays(tmp_pat
 
     with pytest.raises(dj.RunError, match="not finite in 10 steps in a row"):
         dj.train(LINEAR, Spoilt("ring"), out=tmp_path, steps=50, checkpoint_every=2, keep=1)
+    with pytest.raises(dj.RunError, match="not finite in 2 steps in a row"):
+        dj.train(LINEAR, Spoilt("ring"), out=tmp_path, steps=6)
     assert RunFolder(tmp_path).steps() == [4]
     kept = dj.load(tmp_path, like=LINEAR).params
     np.testing.assert_array_equal(kept, dj.train(LINEAR, RING, steps=4).params)
@@ -109,3 +111,24 @@ def test_odd_shapes_train_and_samples_come_back_in_their_own_units(tmp_path, sha
     x = dj.sample(dj.load(tmp_path), KEY, 4 if len(shape) == 2 else 512, steps=100)
     assert x.shape[1:] == shape
     np.testing.assert_allclose([x.mean(), x.std()], [1000, 50], atol=3)
+
+
+def test_a_trained_model_keeps_its_units():
+    def mean(model, batch, keys):
+        return batch.x.mean() + 0 * model.params.sum()
+
+    model, losses = LINEAR.replace(units=dj.models.Units((10.0,), (2.0,))), []
+    data = 16 + normal(128, 2)
+    tuned = dj.train(model, data, steps=1, loss=mean, on_step=lambda _, loss: losses.append(loss))
+    assert tuned.units == model.units
+    assert losses == pytest.approx([(data.mean() - 10) / 2], rel=1e-5)
+
+
+def test_another_process_is_told_apart_without_a_spec(tmp_path):
+    chain = LINEAR.replace(process=dj.processes.Discrete.linear())
+    other = LINEAR.replace(process=dj.processes.Discrete.scaled_linear(1000, 1e-4, 0.02))
+    dj.train(chain, RING, out=tmp_path, steps=np.int64(1))
+    with pytest.raises(dj.UsageError, match=r"process\.coefficients"):
+        dj.train(other, RING, out=tmp_path, steps=2)
+    with pytest.raises(dj.UsageError, match="predicts: was 'eps', now 'x0'"):
+        dj.load(tmp_path, like=chain.replace(predicts="x0"))
