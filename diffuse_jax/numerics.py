@@ -1,6 +1,7 @@
 """Small array helpers that work alike on host scalars and on traced arrays."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def example_keys(key: jax.Array, n: int, first: Any = 0) -> jax.Array:
     """One key for each of the examples `first`, `first + 1`, ..., whatever batch they are in."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -46,6 +48,7 @@ def example_keys(key: jax.Array, n: int, first: Any = 0) -> jax.Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(n))
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def draw_normal(keys: jax.Array, draw: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Standard noise that depends on each example's key and the number of the draw alone."""
     return jax.vmap(lambda k: jax.random.normal(jax.random.fold_in(k, draw), shape, dtype))(keys)

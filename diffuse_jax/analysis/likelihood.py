@@ -58,7 +58,7 @@ def log_likelihood(
         full: Return a `Likelihood`.
         **options: `solver`, `rtol`, `atol` and `max_steps`, as for the sampler `ode`.
     """
-    from diffuse_jax.sampling import bridge
+    from diffuse_jax.sampling import solvers
 
     process, settings = model.process, ode(**options).settings  # type: ignore[attr-defined]
     if not settings.adaptive:
@@ -70,11 +70,13 @@ def log_likelihood(
         terminal = functools.partial(gaussian_log_density, mean=0.0, std=norm)
     x = model.units.from_data(model.check_batch(x))
     vectors, cond = draw_probes(x, key, trace, probes), model.check_cond(cond, len(x))
-    solver = bridge.get_solver(settings)
+    solver = solvers.get_solver(settings)
     latent, change, steps, finished = _flow(prepare(model), solver, settings, x, vectors, cond)
-    change = bridge.check_finished(change, finished, settings) - model.units.log_volume(model.shape)
+    change = solvers.check_finished(change, finished, settings) - model.units.log_volume(
+        model.shape
+    )
     end = terminal(latent)
-    result = Likelihood(end + change, end, change, latent, bridge.calls(solver, steps))
+    result = Likelihood(end + change, end, change, latent, solvers.calls(solver, steps))
     return result if full else result.total
 
 

@@ -62,8 +62,8 @@ class _Posterior:
         measure, noise, spread = settings
         if not isinstance(cond, Observation):
             raise UsageError(
-                "Posterior sampling needs the measurement. Pass cond=dj.guidance.Observation(y) or, "
-                "inside another wrapper, Observation(outer, Observation(y))."
+                "Posterior sampling needs the measurement. Pass cond=dj.guidance.Observation(y) "
+                "or, inside another wrapper, Observation(outer, Observation(y))."
             )
         y, cond = cond
         level = model.level(x, t)

@@ -5,15 +5,11 @@ import functools
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax
 import numpy as np
 
-from diffuse_jax.errors import RunError, UsageError, unknown
 from diffuse_jax.models import Model
-from diffuse_jax.numerics import is_traced
 from diffuse_jax.processes import LinearProcess, Process
 from diffuse_jax.sampling.clocks import Clock, clock_for
 from diffuse_jax.sampling.first_order import ddim
@@ -21,13 +17,14 @@ from diffuse_jax.sampling.integrators import Settings
 from diffuse_jax.sampling.planner import make_plan
 from diffuse_jax.sampling.scan import prepare, run_plan
 from diffuse_jax.sampling.solution import Solution
-
-_EXPLICIT = (diffrax.Euler, diffrax.AbstractERK, diffrax.AbstractSRK, diffrax.ReversibleHeun)
-_SOLVERS = {
-    name.lower(): solver
-    for name, solver in vars(diffrax).items()
-    if isinstance(solver, type) and issubclass(solver, _EXPLICIT) and "Abstract" not in name
-}
+from diffuse_jax.sampling.solvers import (
+    GridNoise,
+    GridSteps,
+    additive_terms,
+    calls,
+    check_finished,
+    get_solver,
+)
 
 
 def integrate(
@@ -76,47 +73,6 @@ def fixed_calls(process: Process, settings: Settings, times: np.ndarray, traject
     return head + (body and calls(get_solver(settings), body)) + tail + estimates
 
 
-def get_solver(settings: Settings) -> Any:
-    solver = settings.solver
-    if isinstance(solver, str):
-        if solver.lower() not in _SOLVERS:
-            raise unknown("solver", solver, _SOLVERS)
-        solver = _SOLVERS[solver.lower()]
-    solver = solver() if isinstance(solver, type) else solver
-    base = solver.solver if isinstance(solver, diffrax.HalfSolver) else solver
-    name = type(base).__name__
-    if not isinstance(base, _EXPLICIT):
-        raise UsageError(
-            f"{name} is not one of diffrax's explicit solvers, whose network calls can be counted."
-            f" Choices: {', '.join(sorted(_SOLVERS))}."
-        )
-    stochastic = diffrax.AbstractItoSolver, diffrax.AbstractStratonovichSolver
-    if settings.eta and not isinstance(base, stochastic):
-        raise UsageError(f"{name} does not solve SDEs. Use shark, sra1, heun or euler.")
-    if not settings.eta and isinstance(base, diffrax.AbstractSRK):
-        raise UsageError(f"{name} only solves SDEs. With no noise, use tsit5, dopri5 or heun.")
-    no_estimate = isinstance(solver, diffrax.Euler) or (
-        isinstance(solver, diffrax.AbstractSRK) and solver.tableau.b_error is None
-    )
-    if settings.adaptive and no_estimate:
-        raise UsageError(f"{name} has no error estimate to adapt by. Set adaptive=False.")
-    return solver
-
-
-def calls(solver: Any, steps: Any) -> Any:
-    """How often `solver` evaluates the drift in `steps` steps, rejected ones included."""
-    if isinstance(solver, diffrax.HalfSolver):
-        return calls(solver.solver, 3 * steps)
-    tableau: Any = getattr(solver, "tableau", None)
-    if isinstance(solver, diffrax.AbstractERK):
-        reused = int(tableau.fsal)  # The last stage is the next step's first.
-        return (tableau.num_stages - reused) * steps + reused
-    if isinstance(solver, diffrax.AbstractSRK):
-        skipped = tableau.ignore_stage_f
-        return (len(tableau.b_sol) - (0 if skipped is None else int(sum(skipped)))) * steps
-    return steps + isinstance(solver, diffrax.ReversibleHeun)
-
-
 def _split(process: Process, settings: Settings, times: np.ndarray) -> list[np.ndarray]:
     """The times of the first DDIM step, the solve and the last one. Each shares an end."""
     if times[0] < times[-1]:  # An inversion starts at t_min and has no noise.
@@ -143,35 +99,6 @@ def _estimates(model: Model, states: jax.Array, times: jax.Array, cond: Any) -> 
     return jax.lax.map(lambda point: model.x0(point[0], point[1], cond), (states, times))
 
 
-class _GridSteps(diffrax.AbstractStepSizeController):
-    """Steps to each of the rising `ts`. Unlike `StepTo`, it stops where they begin to repeat."""
-
-    ts: jax.Array
-
-    def wrap(self, direction: Any) -> "_GridSteps":
-        return _GridSteps(direction * self.ts)
-
-    def init(self, *_: Any) -> Any:
-        return self.ts[1], 2
-
-    def adapt_step_size(self, t0: Any, t1: Any, *rest: Any) -> Any:
-        following = rest[-1]
-        return True, t1, self.ts[following], False, following + 1, diffrax.RESULTS.successful
-
-
-class _GridNoise(diffrax.AbstractBrownianPath):
-    """Independent increments with no tree. On a fixed grid that is exact, and differentiable."""
-
-    key: jax.Array
-    shape: jax.ShapeDtypeStruct = eqx.field(static=True)
-    levy_area: Any = eqx.field(static=True)
-    t0, t1 = -np.inf, np.inf
-
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
-        path = diffrax.UnsafeBrownianPath(self.shape, self.key, self.levy_area)
-        return path.evaluate(t0, t1, left, use_levy)
-
-
 def _terms(
     model: Model, solver: Any, settings: Settings, clock: Clock, u: Any, y: Any, key: Any
 ) -> Any:
@@ -180,20 +107,15 @@ def _terms(
     def drift(u: Any, y: jax.Array, cond: Any) -> jax.Array:
         return clock.velocity(model, y.reshape(1, *model.shape), u, cond).ravel().astype(y.dtype)
 
-    def diffusion(u: Any, y: jax.Array, cond: Any) -> Any:
-        return lineax.DiagonalLinearOperator(
-            jnp.full_like(y, eta * process.diffusion(clock.time(u)))
-        )
-
     if not eta:
         return diffrax.ODETerm(drift)
     area = getattr(getattr(solver, "solver", solver), "minimal_levy_area", None)
     area = diffrax.BrownianIncrement if area is None else diffrax.SpaceTimeLevyArea
     shape, key = jax.ShapeDtypeStruct(y.shape, y.dtype), jax.random.fold_in(key, 1)
-    noise: Any = _GridNoise(key=key, shape=shape, levy_area=area)
+    noise: Any = GridNoise(key=key, shape=shape, levy_area=area)
     if settings.adaptive or isinstance(solver, diffrax.HalfSolver):
         noise = diffrax.VirtualBrownianTree(u[0], u[-1], process.t_min / 64, shape, key, area)
-    return diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, noise))
+    return additive_terms(drift, lambda u: eta * process.diffusion(clock.time(u)), noise)
 
 
 @functools.partial(jax.jit, static_argnames=("solver", "settings", "save"))
@@ -211,7 +133,7 @@ def _solve(
     """The states, the most steps that any example took, and whether all reached the end."""
     clock = clock_for(model.process, settings)
     u, scale = clock.coordinates(times.astype(x.dtype))
-    controller: Any = _GridSteps(u)
+    controller: Any = GridSteps(u)
     if settings.adaptive:
         # An SDE's error estimate is noisy, and a PI controller rejects fewer steps for it.
         gains: Any = {"pcoeff": 0.1, "icoeff": 0.3} if settings.eta else {}
@@ -237,40 +159,3 @@ def _solve(
     ys = solution.ys * scale[-solution.ys.shape[1] :, None]
     states = ys.swapaxes(0, 1).reshape(-1, *x.shape)
     return states, solution.stats["num_steps"].max(), finished
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def simulate(process: Process, steps: int, x0: jax.Array, t: jax.Array, keys: Any) -> jax.Array:
-    """The forward SDE to each example's own `t`, in the time u = (time)/t that they share."""
-
-    def one(y: jax.Array, t: jax.Array, key: jax.Array) -> jax.Array:
-        def drift(u: Any, y: jax.Array, _: None) -> jax.Array:
-            return t * process.drift(y.reshape(1, *x0.shape[1:]), u * t).ravel().astype(y.dtype)
-
-        def diffusion(u: Any, y: jax.Array, _: None) -> Any:
-            return lineax.DiagonalLinearOperator(
-                jnp.full_like(y, t**0.5 * process.diffusion(u * t))
-            )
-
-        shape = jax.ShapeDtypeStruct(y.shape, y.dtype)
-        noise = _GridNoise(key=key, shape=shape, levy_area=diffrax.SpaceTimeLevyArea)
-        terms: Any = diffrax.MultiTerm(
-            diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, noise)
-        )
-        u = jnp.linspace(0, 1, steps + 1, dtype=y.dtype)
-        options: Any = {"stepsize_controller": _GridSteps(u), "max_steps": steps, "throw": False}
-        return diffrax.diffeqsolve(terms, diffrax.ShARK(), u[0], u[-1], None, y, **options).ys[0]
-
-    return jax.vmap(one)(x0.reshape(len(x0), -1), t, keys).reshape(x0.shape)
-
-
-def check_finished(states: jax.Array, finished: jax.Array, settings: Settings) -> jax.Array:
-    message = (
-        f"The solve did not finish within max_steps={settings.max_steps}. Raise max_steps, or "
-        "loosen rtol and atol. A network that returns NaN has the same effect."
-    )
-    if is_traced(finished):
-        return eqx.error_if(states, ~finished, message)
-    if not finished:
-        raise RunError(message)
-    return states

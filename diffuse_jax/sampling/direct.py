@@ -17,7 +17,6 @@ from diffuse_jax.sampling.sampler import Sampler
 from diffuse_jax.sampling.solution import Solution
 
 _predict = jax.jit(Model.predict_with_variance, static_argnums=4)
-_draw = jax.jit(draw_normal, static_argnums=(2, 3))
 
 
 def run_directly(
@@ -49,7 +48,7 @@ def run_directly(
             return _NoKey(sampler)
         if gain is not None and share is None:
             raise UsageError(f"The sampler {sampler} needs a network with a learned variance.")
-        draw = _draw(keys, next(draws), model.shape, dtype)
+        draw = draw_normal(keys, next(draws), model.shape, dtype)
         return draw if gain is None else draw * gain ** (share / 2)
 
     end = jax.tree.map(lambda x: x.astype(dtype), sampler.run(predict, noise, x, levels))

@@ -21,26 +21,42 @@ def simulate(
     process: Process, x0: Any, t: Any, key: jax.Array, steps: int | None = None
 ) -> jax.Array:
     """x_t, by solving the forward SDE from `x0` in even steps. `t` is a scalar or `(batch,)`."""
-    from diffuse_jax.sampling.bridge import simulate
-
     x0 = as_float(x0)
     check_range(process, t, 0.0)
     steps = check_count("steps", getattr(process, "steps", 500) if steps is None else steps)
     keys = key if jax.random.key_data(key).ndim == 2 else example_keys(key, len(x0))
-    return simulate(process, steps, x0, jnp.broadcast_to(jnp.asarray(t, x0.dtype), len(x0)), keys)
+    return _simulate(process, steps, x0, jnp.broadcast_to(jnp.asarray(t, x0.dtype), len(x0)), keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _simulate(process: Process, steps: int, x0: jax.Array, t: jax.Array, keys: Any) -> jax.Array:
+    """Each example goes to its own `t`, in the time u = (time)/t that they share."""
+    import diffrax
+
+    from diffuse_jax.sampling.solvers import GridNoise, GridSteps, additive_terms
+
+    def one(y: jax.Array, t: jax.Array, key: jax.Array) -> jax.Array:
+        def drift(u: Any, y: jax.Array, _: None) -> jax.Array:
+            return t * process.drift(y.reshape(1, *x0.shape[1:]), u * t).ravel().astype(y.dtype)
+
+        shape = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        noise = GridNoise(key=key, shape=shape, levy_area=diffrax.SpaceTimeLevyArea)
+        terms = additive_terms(drift, lambda u: t**0.5 * process.diffusion(u * t), noise)
+        u = jnp.linspace(0, 1, steps + 1, dtype=y.dtype)
+        options: Any = {"stepsize_controller": GridSteps(u), "max_steps": steps, "throw": False}
+        return diffrax.diffeqsolve(terms, diffrax.ShARK(), u[0], u[-1], None, y, **options).ys[0]
+
+    return jax.vmap(one)(x0.reshape(len(x0), -1), t, keys).reshape(x0.shape)
 
 
 def draw_prior(process: Process, keys: jax.Array, shape: tuple[int, ...], t: float) -> jax.Array:
     """The state from which sampling starts at time `t`, for each key."""
     if isinstance(process, SDE) and process.prior is not None:
         return as_float(_each(process.prior, keys, shape))
-    z = _draw(keys, 0, shape, jnp.result_type(float))
+    z = draw_normal(keys, 0, shape, jnp.result_type(float))
     if isinstance(process, LinearProcess):
         return process.prior(z, t)
     return simulate(process, z, t, jax.vmap(jax.random.fold_in, (0, None))(keys, 2))
-
-
-_draw = jax.jit(draw_normal, static_argnums=(2, 3))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

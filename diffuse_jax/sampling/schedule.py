@@ -91,7 +91,7 @@ def resolve(process: Process, sampler: Any) -> Sampler:
     """The sampler, or for None the process's default one, if it can run on the process."""
     sampler = get(process.default_sampler if sampler is None else sampler)
     if isinstance(sampler, Integrator):
-        from diffuse_jax.sampling.bridge import get_solver
+        from diffuse_jax.sampling.solvers import get_solver
 
         get_solver(sampler.settings)
     else:

@@ -21,8 +21,6 @@ from diffuse_jax.sampling.scan import prepare, run_plan
 from diffuse_jax.sampling.schedule import is_stochastic, require_invertible, resolve, schedule
 from diffuse_jax.sampling.solution import Progress, Solution
 
-_keys = jax.jit(example_keys, static_argnums=1)
-
 
 def solve(
     model: Model,
@@ -62,7 +60,7 @@ def solve(
     method, times = schedule(
         model.process, sampler, steps, nfe, times, grid, full and trajectory, pair
     )
-    keys = None if key is None else _keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
+    keys = None if key is None else example_keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
     return _solve(model, method, times, x, keys, cond, full, trajectory, batch_size, progress)
 
 
@@ -93,7 +91,7 @@ def sample(
         model.process.warn_if_far_from_prior(times[0])
 
     def run(model: Model, rows: np.ndarray, cond: Any) -> Solution:
-        keys = _keys(key, len(rows), first + rows[0])
+        keys = example_keys(key, len(rows), first + rows[0])
         x = draw_prior(model.process, keys, model.shape, times[0])
         return _run(model, method, times, x, keys, cond, keep, progress)
 
@@ -148,7 +146,7 @@ def solve_directly(
         raise UsageError(f"The sampler {sampler} has no loop of its own. Use dj.solve.")
     if not is_traced(times):
         times = grids.check_times(model.process, times)
-    keys = None if key is None else _keys(check_key(key), len(x))
+    keys = None if key is None else example_keys(check_key(key), len(x))
     cond = model.check_cond(cond, len(x))
     solution = run_directly(prepare(model), sampler, times, x, keys, cond, full)
     return solution if full else solution.x

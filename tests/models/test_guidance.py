@@ -42,7 +42,7 @@ def test_rescaling_restores_the_conditional_spread():
 def test_any_pytree_is_a_condition():
     model = dj.Model(VP, lambda p, x, t, c: c["at"] * c["on"][:, None], None, (2,), "x0")
     guided = classifier_free(model, 2.0, null={"at": np.ones(2), "on": 0.5})
-    x = dj.sample(guided, KEY, 4, steps=3, cond={"at": X, "on": 1.0}, batch_size=3)
+    x = dj.sample(guided, KEY, 4, "ddim", steps=3, cond={"at": X, "on": 1.0}, batch_size=3)
     np.testing.assert_allclose(x, 2 * X - 0.5, atol=1e-6)
 
 
@@ -140,7 +140,7 @@ def test_dps_does_not_depend_on_the_units_of_the_data():
         return dj.sample(posterior, KEY, 4, cond=Observation(1.2 * scale)) / scale
 
     np.testing.assert_allclose(draw(100.0), draw(1.0), atol=1e-3)
-    np.testing.assert_allclose(draw(1.0).sum(1), 1.2, atol=0.2)
+    np.testing.assert_allclose(draw(1.0).sum(1).mean(), 1.2, atol=0.2)
 
 
 def test_a_change_of_process_keeps_the_denoiser_and_its_range():

@@ -81,7 +81,7 @@ def test_any_network_library_fits():
         (lambda p, x, t, c: jnp.tanh(x), None, np.tanh(X)),
     ]
     for apply, params, expected in cases:
-        one_step = dj.solve(dj.Model(VP, apply, params, (2,), "x0"), X, steps=1)
+        one_step = dj.solve(dj.Model(VP, apply, params, (2,), "x0"), X, "ddim", steps=1)
         np.testing.assert_allclose(one_step, expected, atol=1e-6)
 
 

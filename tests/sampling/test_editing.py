@@ -68,7 +68,7 @@ def test_a_pair_follows_its_batches():
 @pytest.mark.parametrize("steps", [30, 31])
 def test_a_start_from_half_noise(steps):
     x, t = np.float32(MEAN + STD * Z), VP.host_levels([0.5])[0]
-    path = dj.edit(gaussian(VP), KEY, x, 0.5, "heun", steps, full=True)
+    path = dj.edit(gaussian(VP), KEY, x, 0.5, "heun", steps, grid="quadratic", full=True)
     z = (path.states[0] - t.alpha * MEAN) / np.hypot(t.alpha * STD, t.sigma)
     np.testing.assert_allclose(path.x, MEAN + STD * z, atol=5e-3)
     assert (path.times[0], path.nfe) == pytest.approx((0.5, 2 * steps - 1))
