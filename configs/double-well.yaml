@@ -7,11 +7,11 @@ network:
   name: mlp
 predicts: score
 train:
-  steps: 6000
+  steps: 3000
   batch_size: 512
-  learning_rate: 2e-3
-  decay_steps: 6000
-  checkpoint_every: 2000
+  learning_rate: 3e-3
+  decay_steps: 3000
+  checkpoint_every: 1000
 compare:
   samplers: [sde, ode]
   nfe: [100, 200, 400]

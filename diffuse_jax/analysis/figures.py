@@ -72,12 +72,11 @@ def samples(sets: Mapping[str, np.ndarray], like: np.ndarray, size: float = 2.6)
 
 def trajectories(paths: Mapping[str, tuple[Any, Any, Any]], like: np.ndarray) -> Figure:
     """For each (times, states, x0): the states above and x̂_0 below, in the plane or against t."""
-    figure, axes = panels(2 * len(paths), len(paths), 2.4, 2.4)
+    rows = 1 if all(x0 is None for *_, x0 in paths.values()) else 2  # A general SDE has no x̂_0.
+    figure, axes = panels(rows * len(paths), len(paths), 2.4, 2.4)
     like = _flat(like)
     for i, (name, (times, *series)) in enumerate(paths.items()):
-        for ax, path, label in zip(axes[i :: len(paths)], series, ("x", "x̂₀"), strict=True):
-            if path is None:
-                continue
+        for ax, path, label in zip(axes[i :: len(paths)], series, ("x", "x̂₀"), strict=False):
             path = np.reshape(path, (*path.shape[:2], -1))
             if like.shape[1] == 2:
                 ax.scatter(*like[:3000].T, s=2, color=_FAINT, linewidths=0)

@@ -7,7 +7,7 @@ import jax
 
 from diffuse_jax.models.predictions import output_scale
 from diffuse_jax.numerics import per_example
-from diffuse_jax.processes import SDE, LinearProcess, Process
+from diffuse_jax.processes import LinearProcess, Process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,9 @@ class Preconditioned:
 
     c_out is the target's standard deviation, so the network's input and output have unit scale on
     every process. Where α² + σ² = 1, both factors are 1 for "eps", "x0" and "v".
+
+    On a general `SDE`, the network gives the ODE's velocity f − ½g²·score. Late in the process
+    those two terms are large and nearly cancel, so an error in the score itself would swamp it.
     """
 
     network: Any
@@ -25,14 +28,17 @@ class Preconditioned:
     def __call__(
         self, params: Any, x: jax.Array, t: jax.Array, cond: Any, key: jax.Array | None = None
     ) -> jax.Array:
-        c_in: Any = 1.0
-        c_out: Any = 1.0
-        if isinstance(self.process, LinearProcess):
-            level = self.process.level(t).like(x)
-            c_in, c_out = 1 / level.norm, output_scale(self.predicts, level)
-        elif isinstance(self.process, SDE):
-            c_out = per_example(1 / self.process.spread(t), x)
-        return c_out * self.network(params, c_in * x, self.process.label(t), cond, key=key)
+        process = self.process
+
+        def network(x: jax.Array) -> jax.Array:
+            return self.network(params, x, process.label(t), cond, key=key)
+
+        if not isinstance(process, LinearProcess):
+            return (
+                2 * (process.drift(x, t) - network(x)) / per_example(process.diffusion(t), x) ** 2
+            )
+        level = process.level(t).like(x)
+        return output_scale(self.predicts, level) * network(x / level.norm)
 
     def prepare(self, params: Any) -> Any:
         return self.network.prepare(params)

@@ -175,12 +175,12 @@ _wells = functools.cache(_Wells)  # Bound methods are equal only if their object
 
 
 @register("double-well")
-def double_well(*, width: float = 0.6, beta_min: float = 0.1, beta_max: float = 40.0) -> SDE:
+def double_well(*, width: float = 0.7, beta_min: float = 0.1, beta_max: float = 25.0) -> SDE:
     """Each coordinate diffuses in a potential with wells near ±1, whose law is the prior."""
     if not (0 < width < 1 and 0 < beta_min <= beta_max):
         raise UsageError("A double well needs 0 < width < 1 and 0 < beta_min <= beta_max.")
     wells = _wells(width, beta_min, beta_max)
-    steps = max(50, int(0.4 * beta_max / width**2))  # Keeps the stiffest step stable.
+    steps = max(50, int(2 * beta_max / width**2))  # The ODE magnifies any bias of coarse steps.
     return SDE(wells.drift, wells.diffusion, wells.prior, steps=steps)
 
 

@@ -38,10 +38,10 @@ WELL_TIMES = np.linspace(0, 1, 401) ** 2
 @functools.cache
 def well_densities(factor: float = 1.0) -> np.ndarray:
     def rate(t: float) -> float:
-        return 0.1 + 39.9 * t
+        return 0.1 + 24.9 * t
 
     def drift(x: np.ndarray, t: float) -> np.ndarray:
-        return 0.5 * rate(t) * (np.tanh(x / 0.36) - x) / 0.36
+        return 0.5 * rate(t) * (np.tanh(x / 0.49) - x) / 0.49
 
     start = marginal(grid.CENTRES, kind="pdf")
     return grid.evolve(start, drift, lambda t: factor * rate(t), WELL_TIMES)
