@@ -39,7 +39,8 @@ def cost(folder: str, n: int) -> None:
     model = prepare(dj.load(folder))
     data = dj.data.open_dataset(dj.storage.RunFolder(folder).read()["source"])
     x = dequantize(data.batch(0, 0, n).x, KEY)
-    _, forward = second_run(lambda: dj.solve(model, x, "ddim", 100))
+    eps = jax.jit(dj.Model.eps)
+    _, forward = second_run(lambda: [eps(model, x, 0.5) for _ in range(100)])
     options = {"rtol": 1e-3, "atol": 1e-3, "full": True}
     result, seconds = second_run(lambda: dj.log_likelihood(model, x, KEY, **options))
     call, evaluation = 10 * forward, 1000 * seconds / result.nfe

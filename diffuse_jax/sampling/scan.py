@@ -10,6 +10,7 @@ import numpy as np
 
 from diffuse_jax.models import Model
 from diffuse_jax.numerics import draw_normal, is_traced
+from diffuse_jax.sampling import lanes
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.solution import Progress, Solution
 
@@ -141,16 +142,27 @@ def _run_padded(
     matrix = np.insert(np.asarray(calls.matrix), [size] * extra, 0, axis=2)
     calls = calls._replace(matrix=np.pad(matrix, ((0, 0), (0, extra), (0, 0))))
 
-    registers = _begin(calls.rows(0), start, keys)
+    def window(first: int) -> _Calls:
+        return calls.rows(np.minimum(first + np.arange(_CALLS), length - 1))
+
+    starts, keys, conds = map(
+        list, zip(*lanes.split((start, keys, cond), lanes.count(model, start[0])), strict=True)
+    )
+    registers = [_begin(calls.rows(0), *lane) for lane in zip(starts, keys, strict=True)]
+    # No calls yet: this compiles once for all lanes, and shows if `apply` closes over a tracer.
+    if is_traced(registers) or is_traced(
+        _run_chunk(model, window(1), 0, registers[0], keys[0], conds[0])
+    ):
+        return None
     done, chunk = 1, _CALLS if progress is None else 1
-    while done < length and not is_traced(registers):  # `apply` may close over a tracer.
+    while done < length:
         count, started = min(chunk, length - done), time.perf_counter()
-        window = calls.rows(np.minimum(done + np.arange(_CALLS), length - 1))
-        registers = _run_chunk(model, window, count, registers, keys, cond)
+        advance = functools.partial(_run_chunk, model, window(done), count)
+        registers = lanes.run(advance, registers, keys, conds)
         done += count
-        if progress is not None and not is_traced(registers):
-            registers.block_until_ready()
+        if progress is not None:
+            jax.block_until_ready(registers)
             progress(count)
             if time.perf_counter() - started < 0.1:
                 chunk = min(2 * chunk, _CALLS)
-    return None if is_traced(registers) else _result(registers, outputs)
+    return _result(registers[0] if len(registers) == 1 else jnp.concatenate(registers, 1), outputs)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diffuse_jax as dj
-from diffuse_jax.sampling import solve_directly
+from diffuse_jax.sampling import lanes, solve_directly
 from tests.oracles import CHAIN, KEY, VP, compilations, gaussian, mixture, normal, run_python
 
 X = normal(4, 2)
@@ -96,6 +96,16 @@ def test_the_solver_uses_no_matrix_product():
     program = jax.jit(lambda x: dj.solve(model, x, "f-pndm", steps=9)).lower(X).as_text()
     assert "while" in program
     assert "dot_general" not in program
+
+
+def test_two_lanes_give_the_samples_of_one(monkeypatch):
+    model = dj.exact.gaussian_mixture(VP, normal(3, 2, 2, 1), [0.3, 0.2, 0.4])
+    whole = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
+    monkeypatch.setattr(lanes, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    assert lanes.count(model, whole) == 2
+    halves = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
+    np.testing.assert_allclose(halves, whole, atol=1e-6)
 
 
 def test_progress_adds_up_and_changes_nothing():
