@@ -20,7 +20,7 @@ def count(model: Model, x: jax.Array) -> int:
     """2 for a large image network on one CPU device, and otherwise 1."""
     suits = len(model.shape) == 3 and len(x) >= MIN_BATCH and len(x) % 2 == 0
     # A new thread would not see the caller's `jax.enable_x64`.
-    if not suits or jax.config.jax_enable_x64 or (os.cpu_count() or 1) < 2:
+    if not suits or jax.enable_x64.value or (os.cpu_count() or 1) < 2:
         return 1
     if [device.platform for device in x.devices()] != ["cpu"]:
         return 1
