@@ -31,7 +31,8 @@ def annealed_langevin(
 ) -> Any:
     """Annealed Langevin dynamics (Song and Ermon, 2019): `moves` steps of `size`·σ² at each level.
 
-    Nothing else moves x. The step does not shrink with the grid, so it has no order.
+    Between levels, x is only rescaled to the next one's √(α² + σ²). The step does not shrink with
+    the grid, so it has no order.
     """
     _check(moves, size)
     for t, s in pairwise(levels):
@@ -39,6 +40,7 @@ def annealed_langevin(
             return predict(x, t).x0
         for _ in range(moves):
             x = langevin_step(x, predict(x, t), t, size * t.sigma**2, noise())
+        x = s.norm / t.norm * x
     return x
 
 
