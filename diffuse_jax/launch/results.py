@@ -56,8 +56,8 @@ class Results:
 
 def fingerprint(model: Model) -> str:
     """Tells a run from the same run trained further. A few values of each array are enough."""
-    while isinstance(model.params, tuple) and isinstance(model.params[0], Model):
-        model = model.params[0]
+    while model.inner is not None:
+        model = model.inner
     return _digest(
         b"".join(np.asarray(leaf).ravel()[:64].tobytes() for leaf in jax.tree.leaves(model))
     )

@@ -151,8 +151,7 @@ class Model:
             raise UsageError(f"t must be a scalar or have shape ({len(x)},), got {jnp.shape(t)}.")
         check_range(self.process, t, 0.0)
         t = jnp.broadcast_to(jnp.asarray(t, x.dtype), (len(x),))
-        wraps = isinstance(self.params, tuple) and any(isinstance(p, Model) for p in self.params)
-        if isinstance(cond, Observation) and not wraps:
+        if isinstance(cond, Observation) and self.inner is None:
             raise UsageError(
                 "cond is an Observation, but the model has no wrapper that reads one. Wrap it with "
                 "dj.guidance.dps, mmps or guide."
@@ -201,6 +200,12 @@ class Model:
         if prepare is None:
             return self
         return self.replace(apply=_Prepared(self.apply), params=prepare(self.params))
+
+    @property
+    def inner(self) -> "Model | None":
+        """The model that this one wraps, if any."""
+        parts = self.params if isinstance(self.params, tuple) else ()
+        return next((part for part in parts if isinstance(part, Model)), None)
 
     @property
     def weights(self) -> Any:

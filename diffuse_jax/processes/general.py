@@ -144,7 +144,7 @@ class SDE(Process):
         return _elementwise(self.g, t)
 
     def spread(self, t: Any) -> jax.Array:
-        """√(1 − exp(−∫g²)): the σ that VP would have with this g. It sets the score's scale."""
+        """√(1 − exp(−∫g²)): the σ that VP would have with this g. It weights the loss."""
         t = as_float(t)
         return jnp.sqrt(-jnp.expm1(-_integral(lambda u: self.diffusion(u) ** 2, 0 * t, t)))
 
