@@ -2,6 +2,7 @@
 
 from diffuse_jax.data.dataset import ArrayDataset, Batch, Dataset
 from diffuse_jax.data.files import open_dataset
+from diffuse_jax.data.streaming import stream
 from diffuse_jax.data.toy import TOYS
 
-__all__ = ["TOYS", "ArrayDataset", "Batch", "Dataset", "open_dataset"]
+__all__ = ["TOYS", "ArrayDataset", "Batch", "Dataset", "open_dataset", "stream"]

@@ -3,11 +3,12 @@
 import abc
 import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffuse_jax.errors import UsageError
+from diffuse_jax.errors import UsageError, check_count
 
 MAX_CLASSES = 100_000
 _CHUNK_VALUES = 2**22
@@ -26,22 +27,49 @@ class Dataset(abc.ABC):
     Attributes:
         shape: The shape of one example.
         fingerprint: Identifies the content, so that a run is never resumed on other data.
+        count: The number of examples, or None if they are endless or their number is unknown.
         classes: The number of labels, if there are any.
+        class_names: The name of each label, if the source has names.
         shift, scale: data = shift + scale · x, along the last axis.
         image: Whether the data are 8-bit images, which x holds in [−1, 1].
         source: What `open_dataset` takes to open it again, if anything.
+        readers: How many threads may ask for batches at once.
     """
 
     shape: tuple[int, ...]
     fingerprint: str
+    count: int | None = None
     classes: int | None = None
+    class_names: tuple[str, ...] | None = None
     shift: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     image: bool = False
     source: str | None = None
+    readers: int = 1
 
     @abc.abstractmethod
     def batch(self, seed: int, step: int, size: int) -> Batch: ...
+
+    def batch_part(self, seed: int, step: int, size: int, part: slice) -> Batch:
+        """Some rows of a batch. Override it if they can be made without the others."""
+        x, cond = self.batch(seed, step, size)
+        return Batch(x[part], None if cond is None else cond[part])
+
+    def chunks(self, size: int, limit: int | None = None) -> Iterator[Batch]:
+        """The examples in order, each once, `size` at a time and `limit` at most.
+
+        A set with no order of its own gives its batches for seed 0.
+        """
+        check_count("The chunk size", size)
+        ends = [] if limit is None else [check_count("limit", limit)]
+        ends += [] if self.count is None else [self.count]
+        if not ends:
+            raise UsageError("This data set has no known end. Say how many examples, with limit=.")
+        end = min(ends)
+        return (self._chunk(first, size, min(size, end - first)) for first in range(0, end, size))
+
+    def _chunk(self, first: int, size: int, length: int) -> Batch:
+        return self.batch_part(0, first // size, size, slice(length))
 
 
 class ArrayDataset(Dataset):
@@ -65,7 +93,7 @@ class ArrayDataset(Dataset):
                 "x.transpose(0, 2, 3, 1)."
             )
         self.x = x[..., None] if x.ndim == 1 or (self.image and x.ndim == 3) else x
-        self.shape = self.x.shape[1:]
+        self.count, self.shape = len(x), self.x.shape[1:]
         self.labels = None if labels is None else _check_labels(labels, len(x))
         self.classes = None if self.labels is None else int(self.labels.max()) + 1
         self._survey()
@@ -74,10 +102,19 @@ class ArrayDataset(Dataset):
         return len(self.x)
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
-        epochs, places = np.divmod(step * size + np.arange(size), len(self))
+        return self.batch_part(seed, step, size, slice(None))
+
+    def batch_part(self, seed: int, step: int, size: int, part: slice) -> Batch:
+        epochs, places = np.divmod(step * size + np.arange(size)[part], len(self))
         rows = np.concatenate(
             [_order(seed, int(e), len(self))[places[epochs == e]] for e in np.unique(epochs)]
         )
+        return self._take(rows)
+
+    def _chunk(self, first: int, size: int, length: int) -> Batch:
+        return self._take(np.arange(first, first + length))
+
+    def _take(self, rows: np.ndarray) -> Batch:
         x = self.x[rows] / 127.5 - 1 if self.image else (self.x[rows] - self.shift) / self.scale
         return Batch(x.astype(np.float32), None if self.labels is None else self.labels[rows])
 
