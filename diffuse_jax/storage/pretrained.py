@@ -19,12 +19,12 @@ _PATTERNS = [
 ]
 
 
-def download(hub_id: str) -> Path:
+def download(hub_id: str, patterns: list[str] = _PATTERNS) -> Path:
     """The model's folder in the hub's cache. Only configs and safetensors are fetched."""
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_PATTERNS))
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         raise UsageError(
             f"{hub_id!r} is not a folder here, and the hub did not provide it: "

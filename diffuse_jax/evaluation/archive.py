@@ -1,0 +1,63 @@
+"""A reference on disk: a .npz file of arrays with a JSON header, and its place in the cache."""
+
+import hashlib
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from diffuse_jax.data.files import reading
+from diffuse_jax.errors import UsageError
+from diffuse_jax.storage.files import replacing
+
+FORMAT = 1
+_HEADER = "diffuse_jax_reference"
+
+
+def cache_path(identity: dict[str, Any]) -> Path:
+    key = hashlib.sha256(json.dumps([FORMAT, identity], sort_keys=True).encode()).hexdigest()
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "diffuse-jax", "references", f"{key[:32]}.npz")
+
+
+def holds_reference(path: Path) -> bool:
+    """Whether `path` is saved statistics, as opposed to data."""
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with reading(path), zipfile.ZipFile(path) as file:
+        return f"{_HEADER}.npy" in file.namelist()
+
+
+def write(path: Path, identity: dict[str, Any], arrays: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = arrays | {_HEADER: json.dumps({"format": FORMAT, "identity": identity})}
+    with replacing(path) as file:
+        np.savez(file, **content)
+
+
+def write_shared(path: Path, identity: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """For the cache, where two jobs may write the same file at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        write(path, identity, arrays)
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    if not holds_reference(path):
+        raise UsageError(
+            f"{path} is not a file of reference statistics. Make one from the data, with "
+            "--save-reference or Reference.save."
+        )
+    with reading(path), np.load(path, allow_pickle=False) as content:
+        header = json.loads(str(content[_HEADER]))
+        if header["format"] != FORMAT:
+            raise UsageError(
+                f"{path} has statistics format {header['format']!r}, and this release reads format "
+                f"{FORMAT}. Make it again from the data."
+            )
+        names = {"rows", *content.files} - {_HEADER}
+        return header["identity"], {name: content[name] for name in names}

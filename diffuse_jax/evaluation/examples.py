@@ -1,0 +1,48 @@
+"""Examples as `samples.npz` holds them: uint8 NHWC images, or floats in the data's own units."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from diffuse_jax.data import Dataset
+from diffuse_jax.errors import UsageError
+
+_CHUNK_VALUES = 2**20
+
+
+def examples(dataset: Dataset, limit: int | None = None) -> Iterator[np.ndarray]:
+    """The first `limit` examples, in order and in chunks."""
+    for batch in dataset.chunks(max(1, _CHUNK_VALUES // int(np.prod(dataset.shape))), limit):
+        yield quantise(batch.x) if dataset.image else in_own_units(dataset, batch.x)
+
+
+def in_own_units(dataset: Dataset, x: np.ndarray) -> np.ndarray:
+    return (x * np.array(dataset.scale) + dataset.shift).astype(np.float32)
+
+
+def quantise(x: np.ndarray) -> np.ndarray:
+    """[−1, 1] to 0..255."""
+    return np.rint((np.clip(x, -1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def conform(batch: Any, shape: tuple[int, ...], image: bool) -> np.ndarray:
+    """A batch of samples in the form of the data that they are compared with."""
+    x = np.asarray(batch)
+    x = x[..., None] if x.ndim and (*x.shape[1:], 1) == shape else x
+    if x.shape[1:] != shape:
+        raise UsageError(
+            f"The samples have shape {x.shape[1:]}, but the reference was made from examples of "
+            f"shape {shape}. Scores at different sizes cannot be compared: make the reference at "
+            "the samples' size."
+        )
+    if x.dtype == np.uint8 and image:
+        return x
+    if x.dtype.kind != "f" if image else (x.dtype == np.uint8 and x.ndim == 4):
+        kind = "8-bit images" if image else "not 8-bit images"
+        raise UsageError(
+            f"The samples are {x.dtype}, but the reference data are {kind}. Save both alike."
+        )
+    if not np.isfinite(x).all():  # Quantising would hide it.
+        raise UsageError("The samples hold NaN or infinity. Check the sampler and its steps.")
+    return quantise(x) if image else x.astype(np.float32, copy=False)

@@ -1,0 +1,97 @@
+"""Pretrained networks as functions of uint8 images, each with what identifies its values."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffuse_jax.errors import UsageError
+from diffuse_jax.storage.files import read_json
+
+# ViT-L/14, the size that published Fréchet distances on DINOv2 use.
+DINOV2 = "facebook/dinov2-large"
+_DINOV2_FILES = ["config.json", "model.safetensors", "preprocessor_config.json"]
+
+Weights = str | os.PathLike[str] | None
+Network = tuple[Callable[[np.ndarray], Any], dict[str, Any]]
+
+
+def dinov2(weights: Weights) -> Network:
+    import jax
+
+    from diffuse_jax.nn.dinov2 import load_dinov2, preprocessor
+    from diffuse_jax.storage.pretrained import download
+
+    source = DINOV2 if weights is None else weights
+    if not (folder := Path(source).expanduser()).is_dir():
+        local = not isinstance(source, str) or folder.parent.is_dir()
+        if local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)):
+            raise UsageError(
+                f"{source} is not a folder. Give DINOv2's weights as a folder, or as a hub id such "
+                "as facebook/dinov2-small."
+            )
+        folder = download(str(source), _DINOV2_FILES)
+    files = [folder / name for name in _DINOV2_FILES]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise UsageError(f"{source} has no {', '.join(missing)}. Give a whole DINOv2 model.")
+    (apply, params), prepare = load_dinov2(folder), preprocessor(folder)
+    compiled, params = jax.jit(apply), jax.device_put(params)
+
+    def features(images: np.ndarray) -> Any:
+        with jax.default_matmul_precision("highest"):  # The same scores on every device.
+            return compiled(params, prepare(_rgb(images)))
+
+    digest = hashlib.sha256(files[0].read_bytes())
+    with files[1].open("rb") as file:
+        hashlib.file_digest(file, lambda: digest)
+    identity = {"name": "dinov2", "weights": digest.hexdigest()[:16], "resize": read_json(files[2])}
+    return features, identity
+
+
+def inception(weights: Weights) -> Network:
+    try:
+        import torch
+        from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+    except ImportError as error:
+        raise UsageError(
+            f"The inception features need torch-fidelity ({error}). Run: pip install "
+            "'diffuse-jax[inception]'"
+        ) from error
+
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            # torch-fidelity may unpickle what it is given, so it gets a copy with tensors alone.
+            copy = None if weights is None else str(Path(folder, "weights.pth"))
+            if weights is not None:
+                torch.save(torch.load(Path(weights).expanduser(), "cpu", weights_only=True), copy)
+            network = FeatureExtractorInceptionV3(
+                "inception-v3-compat", ["2048"], feature_extractor_weights_path=copy
+            )
+    except Exception as error:  # Those of pickle, PyTorch and urllib share no base class.
+        raise UsageError(
+            f"Cannot load Inception's weights from {weights or 'the web'} "
+            f"({type(error).__name__}). Give torch-fidelity's weights-inception-2015-12-05 file, "
+            "which holds tensors alone, as the weights."
+        ) from error
+    digest = hashlib.sha256()
+    for tensor in network.state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    network = network.to(device).eval()
+
+    def features(images: np.ndarray) -> Any:
+        with torch.no_grad():
+            batch = torch.tensor(_rgb(images).transpose(0, 3, 1, 2), device=device)
+            return network(batch.contiguous())[0].cpu().numpy()
+
+    resize = "bilinear to 299, as TensorFlow 1"
+    return features, {"name": "inception", "weights": digest.hexdigest()[:16], "resize": resize}
+
+
+def _rgb(images: np.ndarray) -> np.ndarray:
+    return images.repeat(3 // images.shape[-1], -1)
