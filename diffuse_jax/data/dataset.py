@@ -3,15 +3,17 @@
 import abc
 import functools
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffuse_jax.data.rows import Rows, spans
 from diffuse_jax.errors import UsageError, check_count
 
 MAX_CLASSES = 100_000
-_CHUNK_VALUES = 2**22
 
 
 class Batch(NamedTuple):
@@ -33,6 +35,7 @@ class Dataset(abc.ABC):
         shift, scale: data = shift + scale · x, along the last axis.
         image: Whether the data are 8-bit images, which x holds in [−1, 1].
         source: What `open_dataset` takes to open it again, if anything.
+        options: The keywords that it takes with that source.
         readers: How many threads may ask for batches at once.
     """
 
@@ -45,6 +48,7 @@ class Dataset(abc.ABC):
     scale: tuple[float, ...] = (1.0,)
     image: bool = False
     source: str | None = None
+    options: Mapping[str, Any] = MappingProxyType({})
     readers: int = 1
 
     @abc.abstractmethod
@@ -73,15 +77,19 @@ class Dataset(abc.ABC):
 
 
 class ArrayDataset(Dataset):
-    """Rows of an array, which may be memory-mapped, in a new random order each epoch.
+    """Rows of an array, which may stay in its file, in a new random order each epoch.
 
     uint8 arrays of shape (N, H, W) or (N, H, W, C) are images. Anything else is standardised
     along its last axis.
     """
 
-    def __init__(self, x: Any, labels: Any = None) -> None:
-        x = np.asarray(x)
-        if x.dtype.kind not in "biuf" or x.ndim == 0 or x.size == 0:
+    readers = 4
+
+    def __init__(
+        self, x: Any, labels: Any = None, class_names: Sequence[str] | None = None
+    ) -> None:
+        x = x if isinstance(x, Rows) else np.asarray(x)
+        if x.dtype.kind not in "biuf" or x.ndim == 0 or 0 in x.shape:
             raise UsageError(
                 f"Data must be real numbers with one example a row, got {x.dtype} of shape "
                 f"{x.shape}."
@@ -92,11 +100,18 @@ class ArrayDataset(Dataset):
                 f"Data of shape {x.shape} look channels-first. Save them as (N, H, W, C), with "
                 "x.transpose(0, 2, 3, 1)."
             )
-        self.x = x[..., None] if x.ndim == 1 or (self.image and x.ndim == 3) else x
-        self.count, self.shape = len(x), self.x.shape[1:]
-        self.labels = None if labels is None else _check_labels(labels, len(x))
-        self.classes = None if self.labels is None else int(self.labels.max()) + 1
-        self._survey()
+        self.x, self.count = x, len(x)
+        self.shape = (
+            (*x.shape[1:], 1) if x.ndim == 1 or (self.image and x.ndim == 3) else x.shape[1:]
+        )
+        digest = self._survey()
+        self.labels = None
+        if labels is not None:
+            self.class_names = tuple(class_names) if class_names else None
+            self.labels = _check_labels(labels, len(x), len(class_names or ()) or MAX_CLASSES)
+            self.classes = len(class_names or ()) or int(self.labels.max()) + 1
+            digest.update(self.labels.tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.x)
@@ -109,57 +124,61 @@ class ArrayDataset(Dataset):
         rows = np.concatenate(
             [_order(seed, int(e), len(self))[places[epochs == e]] for e in np.unique(epochs)]
         )
-        return self._take(rows)
+        return self._take(rows.astype(np.intp))
 
     def _chunk(self, first: int, size: int, length: int) -> Batch:
         return self._take(np.arange(first, first + length))
 
     def _take(self, rows: np.ndarray) -> Batch:
-        x = self.x[rows] / 127.5 - 1 if self.image else (self.x[rows] - self.shift) / self.scale
-        return Batch(x.astype(np.float32), None if self.labels is None else self.labels[rows])
+        x = self.x[rows].reshape(-1, *self.shape)
+        if self.image:  # Equal to x / 127.5 - 1 rounded from float64, without that copy.
+            x = x.astype(np.float32)
+            x -= 127.5
+            x /= 127.5
+        else:
+            x = ((x - self.shift) / self.scale).astype(np.float32)
+        return Batch(x, None if self.labels is None else self.labels[rows])
 
-    def _survey(self) -> None:
-        """One pass in chunks, for the fingerprint, the units and any value that is not finite."""
-        digest = hashlib.sha256(repr(self.x.shape).encode())
+    def _survey(self) -> Any:
+        """One pass in chunks, which sets the units, refuses NaN and returns the content's hash."""
+        digest = hashlib.sha256(repr((len(self), *self.shape)).encode())
         # The last axis of a grey picture is its width, and its columns share their units.
         channels = 1 if len(self.shape) == 2 and min(self.shape) >= 8 else self.shape[-1]
-        origin = self.x[0].reshape(-1, channels)[0].astype(np.float64)  # Avoids cancellation.
+        origin = self.x[:1].reshape(-1, channels)[0].astype(np.float64)  # Avoids cancellation.
         sums = np.zeros((2, channels))
-        rows = max(1, _CHUNK_VALUES // self.x[0].size)
-        for first in range(0, len(self), rows):
-            chunk = np.ascontiguousarray(self.x[first : first + rows])
+        for span in spans(self.x.shape):
+            chunk = np.ascontiguousarray(self.x[span])
             digest.update(chunk.tobytes())
             if self.image:
                 continue
             if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
-                raise UsageError(
-                    f"Example {first + np.argmin(finite)} holds NaN or infinity. Remove or fill it."
-                )
+                row = span.start + np.argmin(finite)
+                raise UsageError(f"Example {row} holds NaN or infinity. Remove or fill it.")
             offsets = chunk.reshape(-1, channels) - origin
             sums += offsets.sum(0), (offsets**2).sum(0)
-        if self.labels is not None:
-            digest.update(self.labels.tobytes())
-        self.fingerprint = digest.hexdigest()[:16]
         if not self.image:
-            mean, square = sums / (self.x.size // channels)
+            mean, square = sums / (math.prod(self.x.shape) // channels)
             std = np.sqrt(np.maximum(square - mean**2, 0))
             self.shift = tuple((origin + mean).tolist())
             self.scale = tuple(np.where(std > 0, std, 1.0).tolist())
+        return digest
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=4)  # Two epochs at a boundary, for training and held-out data.
 def _order(seed: int, epoch: int, n: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(n)
+    order = np.arange(n, dtype=np.min_scalar_type(-n))  # The one thing that grows with the data.
+    np.random.default_rng([seed, epoch]).shuffle(order)
+    return order
 
 
-def _check_labels(labels: Any, n: int) -> np.ndarray:
+def _check_labels(labels: Any, n: int, classes: int) -> np.ndarray:
     labels = np.asarray(labels)
     if labels.shape not in ((n,), (n, 1)):
         raise UsageError(f"There are {n} examples, but the labels have shape {labels.shape}.")
     numbers = labels.dtype.kind in "biuf"
-    if not (numbers and ((labels >= 0) & (labels < MAX_CLASSES) & (labels % 1 == 0)).all()):
+    if not (numbers and ((labels >= 0) & (labels < classes) & (labels % 1 == 0)).all()):
         raise UsageError(
-            f"Labels must be whole numbers from 0 to {MAX_CLASSES - 1:,}. Number yours with "
+            f"Labels must be whole numbers from 0 to {classes - 1:,}. Number yours with "
             "np.unique(labels, return_inverse=True)."
         )
     return labels.reshape(n).astype(np.int32)

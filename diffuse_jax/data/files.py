@@ -1,115 +1,143 @@
-"""Finds examples and labels in .npy and .npz files and in folders of IDX files."""
+"""Recognises a source, and opens it with the right reader."""
 
-import contextlib
-import gzip
 import os
-import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from diffuse_jax.data import cifar, folders, idx, tables
+from diffuse_jax.data.arrays import read_arrays, read_npy
+from diffuse_jax.data.cache import cached
 from diffuse_jax.data.dataset import ArrayDataset, Dataset
+from diffuse_jax.data.images import Picture, write_images
+from diffuse_jax.data.request import Examples, Request, reading
+from diffuse_jax.data.rows import spans
 from diffuse_jax.data.toy import TOYS, Toy
-from diffuse_jax.errors import UsageError
+from diffuse_jax.errors import UsageError, check_count
 
-_EXAMPLE_NAMES = ("x", "images", "data", "x_train", "train_images", "arr_0")
-_LABEL_NAMES = ("y", "labels", "targets", "y_train", "train_labels", "arr_1")
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+# Pictures come last, so that a preview beside the data changes nothing.
+_FOLDER_READERS = (
+    (tables.is_saved, tables.read_saved),
+    (idx.is_idx, idx.read_idx_folder),
+    (cifar.is_cifar, cifar.read_cifar),
+    (tables.is_shard, tables.read_parquet),
+    (folders.is_image, folders.read_image_folder),
+)
 
 
-def open_dataset(source: str | os.PathLike[str], labelled: bool = False) -> Dataset:
-    """A toy set by name, a .npy or .npz file, or an IDX folder; with its labels if `labelled`."""
+def open_dataset(
+    source: str | os.PathLike[str],
+    labelled: bool = False,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    split: str | None = None,
+    column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
+) -> Dataset:
+    """A toy set by name, a file, a folder or `hf:NAME`; with its labels if `labelled`.
+
+    Args:
+        size: Images are resized to cover this side or (height, width), and cropped at the centre.
+        channels: Images become grey (1) or RGB (3).
+        split: "train", "test" and so on. The default is "train", or the only one.
+        column, label_column: Where a table or a .npz file has its examples and its labels.
+    """
+    options: dict[str, Any] = {"size": size, "channels": channels, "split": split}
+    options |= {"column": column, "label_column": label_column}
+    options = {name: value for name, value in options.items() if value is not None}
     if isinstance(source, str) and source in TOYS:
+        if options:
+            raise UsageError(f"{source} is endless 2-D points. Leave out {', '.join(options)}.")
         return Toy(source, labelled)
-    path = Path(source).expanduser()
-    if not path.exists():
+    columns = (column,) if isinstance(column, str) else tuple(column or ())
+    if channels is not None and check_count("channels", channels) not in (1, 3):
+        raise UsageError(f"channels must be 1 for grey or 3 for RGB, got {channels}.")
+    request = Request(labelled, _check_size(size), channels, split, columns, label_column)
+    if isinstance(source, str) and source.startswith("hf:"):
+        examples = tables.read_hub(source, request)
+    else:
+        examples = _read_path(path := Path(source).expanduser(), request)
+        source = str(path.resolve())
+    if labelled and examples.labels is None:
         raise UsageError(
-            f"The data source {str(source)!r} does not exist. Give a .npy or .npz file, a folder "
-            f"of IDX files, or one of {', '.join(TOYS)}."
+            f"{source} has no labels. Add an array or a column named 'labels', set label_column, "
+            "or train with data.conditional=false."
         )
-    with reading(path):
-        x, labels = _read_idx_folder(path) if path.is_dir() else read_numpy(path)
-    if labelled and labels is None:
-        raise UsageError(
-            f"{path} has no labels. Add an array named 'labels' to a .npz file, or train with "
-            "data.conditional=false."
-        )
-    dataset = ArrayDataset(x, labels if labelled else None)
-    dataset.source = str(path.resolve())
-    return dataset
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns the many ways in which a file can be damaged into one refusal."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"Cannot read {path}: {error}. Check the path, or save it again."
-        ) from error
+    data = _fit(ArrayDataset(*examples) if labelled else ArrayDataset(examples.x), request, source)
+    data.source, data.options = source, options
+    return data
 
 
 def read_numpy(path: Path) -> tuple[np.ndarray, Any]:
-    """The examples, and the labels or None."""
+    """All the examples of a .npy or .npz file in memory, and the labels or None."""
     if path.suffix.lower() not in (".npy", ".npz"):
         raise UsageError(f"{path} is not a .npy or .npz file. Save the data with numpy.save.")
-    content = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(content, np.ndarray):
-        return content, None
-    with content:
-        names = {name.lower(): name for name in content.files}
-        labels = next((names[n] for n in _LABEL_NAMES if n in names), None)
-        others = [name for name in content.files if name != labels]
-        examples = [names[n] for n in _EXAMPLE_NAMES if n in names] or others
-        if len(examples) != 1:
-            raise UsageError(
-                f"{path} holds the arrays {', '.join(content.files)}, and it is not clear which "
-                "are the examples. Name them 'x', and any labels 'labels'."
-            )
-        x, y = content[examples[0]], None if labels is None else content[labels]
-    if y is not None and x.ndim == 1 and x.shape == y.shape and y.dtype.kind == "f":
+    x, labels, _ = read_arrays(path, Request())
+    return np.asarray(x), labels
+
+
+def _read_path(path: Path, request: Request) -> Examples:
+    if not path.exists():
         raise UsageError(
-            f"In {path}, {labels} could be labels or a second coordinate. Save points as one "
-            "(N, 2) array, with np.column_stack, and labels as integers."
+            f"The data source {str(path)!r} does not exist. Give a .npy, .npz or Parquet file, a "
+            f"folder, hf:NAME, or one of {', '.join(TOYS)}."
         )
-    return x, y
+    with reading(path):
+        if path.is_dir():
+            return _read_folder(path.resolve(), request)
+        if tables.is_parquet(path):
+            return tables.read_parquet(path, [path], request)
+        if path.suffix.lower() in (".npy", ".npz"):
+            return read_arrays(path, request)
+    raise UsageError(
+        f"{path} is not a .npy or .npz file, nor Parquet. Save arrays with numpy.save, unpack an "
+        "archive, and for images, IDX files or CIFAR-10 give the folder."
+    )
 
 
-def _read_idx_folder(folder: Path) -> tuple[np.ndarray, Any]:
-    """The training split if there is one, or else the only split."""
-    # An unpacked file wins over the archive beside it.
-    files = {
-        path.name.lower().removesuffix(".gz"): path
-        for path in sorted(folder.iterdir(), reverse=True)
-        if path.is_file() and "idx" in path.name.lower() and not path.name.startswith(".")
-    }
-    images = [name for name in files if "images" in name]
-    images = [name for name in images if "train" in name] or images
-    if len(images) != 1:
-        found = f"several: {', '.join(sorted(images))}" if images else "none"
+def _read_folder(folder: Path, request: Request) -> Examples:
+    files = list(folders.walk(folder))
+    for recognise, read in _FOLDER_READERS:
+        if paths := list(filter(recognise, files)):
+            return read(folder, paths, request)
+    raise UsageError(
+        f"{folder} must hold images, IDX files, CIFAR-10's binary batches, Parquet files or a "
+        "saved Hugging Face data set, but it holds none. For a .npy or .npz file, name the file."
+    )
+
+
+def _fit(data: ArrayDataset, request: Request, source: str) -> ArrayDataset:
+    """Images that were stored as an array, at the size and channels asked for."""
+    if request.size is None and request.channels is None:
+        return data
+    if not data.image or data.shape[2] > 4:
         raise UsageError(
-            f"{folder} must hold one IDX file of training images, named like "
-            f"train-images-idx3-ubyte.gz, but it holds {found}."
+            f"size and channels apply to 8-bit images, but {source} holds {data.x.dtype} of shape "
+            f"{data.shape}. Leave them out, or save the images as uint8."
         )
-    stem = images[0].split("images")[0] + "labels"
-    labels = next((path for name, path in files.items() if name.startswith(stem)), None)
-    return _read_idx(files[images[0]]), None if labels is None else _read_idx(labels)
+    size, channels = request.size or (data.shape[0], data.shape[1]), request.channels
+    if size == data.shape[:2] and channels in (None, data.shape[2]):
+        return data
+
+    def pictures() -> Iterator[Picture]:
+        for span in spans(data.x.shape):
+            yield from (Picture(source, x.reshape(data.shape)) for x in data.x[span])
+
+    def write(out: IO[bytes]) -> None:
+        write_images(out, len(data), pictures, Request(size=size, channels=channels))
+
+    with cached((data.fingerprint, size, channels), [], write) as file:
+        return ArrayDataset(read_npy(file), data.labels, data.class_names)
 
 
-def _read_idx(path: Path) -> np.ndarray:
-    raw = path.read_bytes()
-    if path.suffix.lower() == ".gz":
-        raw = gzip.decompress(raw)
-    if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES:
-        raise ValueError(f"{path.name} is not an IDX file")
-    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
-    values = np.frombuffer(raw, _IDX_TYPES[raw[2]], offset=4 + 4 * raw[3])
-    if values.size != np.prod(shape):
-        raise ValueError(f"{path.name} declares shape {shape} but holds {values.size} values")
-    return values.reshape(shape)
+def _check_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = size if isinstance(size, Sequence) and not isinstance(size, str) else (size, size)
+    if len(sides) != 2:
+        raise UsageError(f"size must be one side or [height, width], got {size!r}.")
+    height, width = (check_count("size", side, high=2**14) for side in sides)
+    return height, width

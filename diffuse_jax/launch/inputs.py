@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from diffuse_jax.data.files import read_numpy, reading
+from diffuse_jax.data.files import read_numpy
+from diffuse_jax.data.images import Picture, read_image
+from diffuse_jax.data.request import reading
 from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Model
 
@@ -41,11 +42,8 @@ def read_mask(path: Path) -> np.ndarray:
 def _read(path: Path, mode: str) -> np.ndarray:
     with reading(path):
         if path.suffix.lower() in (".npy", ".npz"):
-            return np.asarray(read_numpy(path)[0])
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+            return read_numpy(path)[0]
+        image = read_image(Picture(path, path))
         if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
             raise UsageError(f"{path} has transparent pixels, which have no colour. Flatten it.")
         return np.asarray(image.convert(mode))

@@ -1,0 +1,128 @@
+"""Decodes pictures of any size and mode into uint8 rows of one shape."""
+
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from diffuse_jax.data.cache import write_rows
+from diffuse_jax.data.request import Request, reading
+from diffuse_jax.errors import UsageError
+
+_MAX_DEFAULT_SIDE = 512
+_THREADS = min(os.cpu_count() or 1, 16)
+_PER_TASK = 16
+
+
+class Picture(NamedTuple):
+    """A file, its bytes or its pixels, with the name by which a refusal calls it."""
+
+    name: object
+    content: Path | bytes | np.ndarray
+
+
+def read_image(picture: Picture, side: int | None = None) -> Image.Image:
+    """Upright and 8-bit. If only `side` pixels are needed, a large JPEG is decoded smaller."""
+    with _opened(picture) as file:
+        if side:
+            file.draft(None, (2 * side, 2 * side))
+        file.load()
+        image = ImageOps.exif_transpose(file)
+    if not image.mode.startswith(("I", "F")):
+        return image
+    # Pillow would clip these, not scale them.
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not ((values >= 0) & (values <= white)).all():
+        raise UsageError(
+            f"{picture.name} has values outside [0, {white}], so its white is unknown. Rescale "
+            "it, or save the data as a .npy file."
+        )
+    return Image.fromarray(np.rint(values / white * 255).astype(np.uint8))
+
+
+def write_images(
+    out: IO[bytes], count: int, pictures: Callable[[], Iterable[Picture]], request: Request
+) -> None:
+    """Writes all `pictures()` as a .npy file, looking at each first if a default is needed."""
+    size, channels = request.size, request.channels
+    if size is None or channels is None:
+        headers = collections.Counter(itertools.chain.from_iterable(_map(_header, pictures())))
+        size = size or _default_size([found for found, _ in headers.elements()])
+        channels = channels or (1 if all(grey for _, grey in headers) else 3)
+    decode = functools.partial(_decode, size=size, channels=channels)
+    write_rows(out, count, map(np.stack, _map(decode, pictures())))
+
+
+@contextlib.contextmanager
+def _opened(picture: Picture) -> Iterator[Image.Image]:
+    name, content = picture
+    # Pillow's decoders raise nearly every type of error on a damaged file.
+    with reading(name, Exception):
+        if isinstance(content, np.ndarray):
+            yield Image.fromarray(content[..., 0] if content.shape[-1] == 1 else content)
+            return
+        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as file:
+            if file.format == "EPS":
+                raise ValueError("it is a PostScript program, which is never run")
+            yield file
+
+
+def _header(picture: Picture) -> tuple[tuple[int, int], bool]:
+    """The upright (height, width), and whether it is grey."""
+    with _opened(picture) as file:
+        width, height = file.size
+        # Pillow has turned a TIFF's size already.
+        if file.format != "TIFF" and file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            width, height = height, width
+        return (height, width), file.mode != "P" and Image.getmodebase(file.mode) == "L"
+
+
+def _default_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    """The size of most pictures, or else a square that at least half of them cover."""
+    [(size, count)] = collections.Counter(sizes).most_common(1)
+    if 2 * count <= len(sizes):
+        side = sorted(map(min, sizes))[(len(sizes) - 1) // 2]
+        size = (side // 8 * 8 or side,) * 2  # A UNet halves it several times.
+    if math.prod(size) > _MAX_DEFAULT_SIDE**2:
+        raise UsageError(
+            f"The images would be {size[0]} high and {size[1]} wide, which is very large to train "
+            "on. Choose their size, as with size=64 (data.size=64 in a config)."
+        )
+    return size
+
+
+def _decode(picture: Picture, size: tuple[int, int], channels: int) -> np.ndarray:
+    image = read_image(picture, max(size))
+    with reading(picture.name):
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+    step = min(image.height / size[0], image.width / size[1])
+    height, width = min(step * size[0], image.height), min(step * size[1], image.width)
+    # The corner is a whole pixel, so that a plain crop is not blurred.
+    top, left = (image.height - height) // 2, (image.width - width) // 2
+    box = (left, top, left + width, top + height)
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC, box)).reshape(*size, -1)
+
+
+def _map(function: Callable[[Picture], Any], pictures: Iterable[Picture]) -> Iterator[list[Any]]:
+    """The results in order, a few at a time. `Executor.map` would hold every picture at once."""
+    pictures = iter(pictures)
+    pending: collections.deque[Any] = collections.deque()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        while task := list(itertools.islice(pictures, _PER_TASK)):
+            pending.append(pool.submit(list, map(function, task)))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
