@@ -42,7 +42,7 @@ def read_npy(file: IO[bytes]) -> Any:
 
     def write(out: IO[bytes]) -> None:
         # Each chunk gets a mapping of its own, whose pages go with it.
-        chunks = (np.memmap(file, dtype, "r", offset, shape, "F")[s] for s in rows.spans(shape))  # type: ignore[call-overload]
+        chunks = (np.memmap(file, dtype, "r", offset, shape, "F")[s] for s in rows.spans(shape))
         write_rows(out, shape[0], chunks)
 
     with cached(("rows", file.name, offset), [Path(file.name)], write) as copy:

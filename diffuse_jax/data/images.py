@@ -122,7 +122,7 @@ def _map(function: Callable[[Picture], Any], pictures: Iterable[Picture]) -> Ite
     pending: collections.deque[Any] = collections.deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         while task := list(itertools.islice(pictures, _PER_TASK)):
-            pending.append(pool.submit(list, map(function, task)))
+            pending.append(pool.submit(lambda task: [function(picture) for picture in task], task))
             if len(pending) > _THREADS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from diffuse_jax.errors import UsageError
 
+_DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 _SPLITS = {
     "train": "train",
     "training": "train",
@@ -74,7 +75,7 @@ def split_in(path: str) -> str | None:
 @contextlib.contextmanager
 def reading(path: object, *others: type[Exception]) -> Iterator[None]:
     """Turns the many ways in which a file can be damaged into one refusal."""
-    damage = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error, *others)
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *others)
     try:
         yield
     except UsageError:

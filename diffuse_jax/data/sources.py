@@ -62,7 +62,9 @@ class _Items(Rows):
     def _item(self, row: int) -> tuple[np.ndarray, Any]:
         item = self.source[row]
         # Two plain numbers are a point, not an example and its label.
-        pair = isinstance(item, (tuple, list)) and len(item) == 2 and np.shape(item[1]) in ((), (1,))
+        pair = (
+            isinstance(item, (tuple, list)) and len(item) == 2 and np.shape(item[1]) in ((), (1,))
+        )
         x, label = item if pair and not isinstance(item[0], Number) else (item, None)
         x, label = np.asarray(x), None if label is None else np.asarray(label).item()
         if x.dtype.kind not in "biuf" or not isinstance(label, (int, float, type(None))):
