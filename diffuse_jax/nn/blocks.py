@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from diffuse_jax.errors import UsageError
+from diffuse_jax.nn.attention import SelfAttention
 from diffuse_jax.nn.conv import Conv
 from diffuse_jax.nn.embedding import Sinusoids
-from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, affine, dropout, fence, widen
+from diffuse_jax.nn.layers import ACTIVATIONS, Dense, GroupNorm, dropout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Design:
     shape: tuple[int, ...]
     out_channels: int
     classes: int | None
+    stem_channels: int
     channels: tuple[int, ...]
     blocks: int
     attention_down: tuple[int, ...]
@@ -33,15 +35,20 @@ class Design:
     middle_attention: bool
     middle_attention_groups: int | None  # None: no normalisation there
     dropout: float = 0.0
+    remat: bool = False
+    # DDPM++ and imported networks change these.
+    norm_eps: float = 1e-5
+    divisor: float = 1.0  # of each block's output, outside the middle
+    middle_divisor: float = 1.0
+    residual_down: tuple[int, ...] = ()  # levels that resample in a residual block
+    residual_up: tuple[int, ...] = ()
+    biggan: bool = False  # those blocks also have dropout, and a projection in the shortcut
+    attend_once_up: bool = False  # on the way up, only after a level's last block
     # Only imported networks change the rest.
     unlabelled: bool = True
     centre_input: bool = False
-    norm_eps: float = 1e-5
     middle: bool = True
-    middle_divisor: float = 1.0
     down_padding: tuple[int, int] = (1, 1)
-    residual_down: tuple[int, ...] = ()  # levels that resample in a residual block
-    residual_up: tuple[int, ...] = ()
 
 
 def double(x: jax.Array) -> jax.Array:
@@ -67,7 +74,8 @@ class Residual(nnx.Module):
         self.context = Dense(design.embedding_dim, outputs * (1 + design.scale_shift), rngs=rngs)
         self.norm2 = GroupNorm(outputs, design.groups, design.norm_eps)
         self.conv2 = Conv(outputs, outputs, gain=0, rngs=rngs)
-        self.shortcut = Dense(inputs, outputs, rngs=rngs) if inputs != outputs else None
+        projects = inputs != outputs or (resize and design.biggan)
+        self.shortcut = Dense(inputs, outputs, rngs=rngs) if projects else None
 
     def __call__(
         self, x: jax.Array, context: jax.Array, key: jax.Array | None = None, number: int = 0
@@ -87,44 +95,21 @@ class Residual(nnx.Module):
         return h + (x if self.shortcut is None else self.shortcut(x))
 
 
-class Attention(nnx.Module):
+class Attention(SelfAttention):
     """Self-attention over all pixels, beside a shortcut."""
 
     def __init__(self, design: Design, channels: int, groups: int | None, rngs: nnx.Rngs) -> None:
-        self.head_dim = design.head_dim or channels
-        if channels % self.head_dim:
+        head_dim = design.head_dim or channels
+        if channels % head_dim:
             raise UsageError(
-                f"Attention heads of {self.head_dim} channels do not fit a level of {channels}. "
+                f"Attention heads of {head_dim} channels do not fit a level of {channels}. "
                 "Choose a divisor of it as head_dim (attention_head_dim in diffusers)."
             )
+        super().__init__(channels, head_dim, gain=0, rngs=rngs)
         self.norm = GroupNorm(channels, groups, design.norm_eps) if groups else None
-        self.query = Dense(channels, channels, rngs=rngs)
-        self.key = Dense(channels, channels, rngs=rngs)
-        self.value = Dense(channels, channels, rngs=rngs)
-        self.out = Dense(channels, channels, gain=0, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         chex.assert_rank(x, 4)
         batch, height, width, channels = x.shape
         h = (x if self.norm is None else self.norm(x)).reshape(batch, height * width, channels)
-        folds = self.head_dim == channels and height * width >= channels
-        return x + (self._folded(h) if folds else self._heads(h)).reshape(x.shape)
-
-    def _heads(self, h: jax.Array) -> jax.Array:
-        shape = (*h.shape[:2], h.shape[2] // self.head_dim, self.head_dim)
-        q, k, v = (f(h).reshape(shape).swapaxes(1, 2) for f in (self.query, self.key, self.value))
-        return self.out(_attend(q, k, v).swapaxes(1, 2).reshape(h.shape))
-
-    def _folded(self, h: jax.Array) -> jax.Array:
-        """One head with two projections of the pixels, not four: multiply the weights first."""
-        # The softmax cancels the key's bias, and passes the value's through unchanged.
-        key, out = self.key.kernel[...].T, self.out.kernel[...]
-        q = affine(h, self.query.kernel[...] @ key, self.query.bias[...] @ key)
-        return affine(
-            _attend(q, h, h), self.value.kernel[...] @ out, self.out(self.value.bias[...])
-        )
-
-
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    logits = widen(fence(q @ k.mT)) * q.shape[-1] ** -0.5
-    return fence(jax.nn.softmax(logits).astype(v.dtype) @ v)
+        return x + super().__call__(h).reshape(x.shape)

@@ -25,6 +25,12 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     return value
 
 
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, got {value!r}.")
+    return value
+
+
 def check_dropout(rate: object) -> float:
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < 1:
         raise UsageError(f"dropout must be a number from 0 up to but not 1, got {rate!r}.")

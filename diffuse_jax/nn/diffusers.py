@@ -1,16 +1,11 @@
 """Import of diffusers' `UNet2DModel`, in its DDPM form, with no PyTorch."""
 
-import json
 import math
-import re
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
 from flax import nnx
-from flax.traverse_util import flatten_dict, unflatten_dict
-from safetensors import SafetensorError, safe_open
 
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.nn.blocks import Design
@@ -18,6 +13,7 @@ from diffuse_jax.nn.checks import check_choice, check_counts, check_optional_cou
 from diffuse_jax.nn.embedding import Sinusoids
 from diffuse_jax.nn.layers import ACTIVATIONS
 from diffuse_jax.nn.pure import Apply, Params, split
+from diffuse_jax.nn.tensors import Layout, number, read_config, read_params, rename
 from diffuse_jax.nn.unet import Backbone
 
 CONFIG = "config.json"
@@ -98,50 +94,13 @@ def load_unet(folder: Path) -> Imported:
     """Read a folder that holds a `UNet2DModel`'s config and weights. Weights become float32."""
     config, weights = Path(folder) / CONFIG, Path(folder) / WEIGHTS
     try:
-        design = _design(_read_config(config))
+        design = _design(read_config(config, "a UNet2DModel", _DEFAULTS, _CHOICES))
         apply, abstract = split(nnx.eval_shape(lambda: Backbone(design, nnx.Rngs(0))))
     except UsageError as error:
         raise UsageError(f"Cannot import {config}: {error}") from None
-    if not weights.is_file():
-        raise UsageError(
-            f"{weights} is missing. Other formats are not read: "
-            "load the model in diffusers and write it again with save_pretrained."
-        )
-    try:
-        with safe_open(weights, framework="numpy") as file:
-            params = _read_params(file, abstract, len(design.channels))
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"Cannot read {weights} ({error}). Download or save it again.") from None
-    except UsageError as error:
-        raise UsageError(
-            f"{weights} does not fit its config: {error}. Take both files from the same model."
-        ) from None
-    return Imported(apply, params, design.shape, design.classes)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        given = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{error}. The folder needs a UNet2DModel's config.") from None
-    if not isinstance(given, dict):
-        raise UsageError("It holds no JSON object. The folder needs a UNet2DModel's config.")
-    defaults = _DEFAULTS | {name: choices[0] for name, choices in _CHOICES.items()}
-    config = defaults | given
-    for name, choices in _CHOICES.items():
-        if config[name] not in choices:
-            supported = " or ".join(map(repr, choices))
-            raise UsageError(f"{name}={config[name]!r} is not supported, only {supported}.")
-    if extra := sorted(name for name in given.keys() - defaults if not name.startswith("_")):
-        raise UsageError(f"Unsupported options: {', '.join(extra)}. Delete any that are unused.")
-    return config
-
-
-def _number(config: dict[str, Any], name: str, low: float, high: float = math.inf) -> float:
-    value = config[name]
-    if not isinstance(value, int | float) or not low < value < high:
-        raise UsageError(f"{name} must be a number between {low} and {high}, got {value!r}.")
-    return float(value)
+    name = partial(_tensor_name, levels=len(design.channels))
+    layout = Layout("diffusers", name, windows={"shortcut": 1}, old_names=_OLD_NAMES)
+    return Imported(apply, read_params(weights, abstract, layout), design.shape, design.classes)
 
 
 def _attention_levels(config: dict[str, Any], way: str, levels: int) -> tuple[int, ...]:
@@ -173,11 +132,12 @@ def _design(config: dict[str, Any]) -> Design:
     down, up = (_attention_levels(config, way, len(channels)) for way in ("down", "up"))
     scale_shift = config["resnet_time_scale_shift"] == "scale_shift"
     activation = "silu" if config["act_fn"] == "swish" else config["act_fn"]
-    shift = _number(config, "freq_shift", -math.inf, channels[0] // 2)
+    shift = number(config, "freq_shift", -math.inf, channels[0] // 2)
     return Design(
         shape=(*size, count("in_channels")),
         out_channels=count("out_channels"),
         classes=optional("num_class_embeds"),
+        stem_channels=channels[0],
         channels=channels,
         blocks=count("layers_per_block"),
         attention_down=down,
@@ -191,12 +151,12 @@ def _design(config: dict[str, Any]) -> Design:
         middle_attention=bool(config["add_attention"]),
         # With scale_shift, diffusers leaves the middle attention unnormalised by default.
         middle_attention_groups=attention_groups or (None if scale_shift else groups),
-        dropout=_number(config, "dropout", 0, 1) if config["dropout"] else 0.0,
+        dropout=number(config, "dropout", 0, 1) if config["dropout"] else 0.0,
         unlabelled=False,
         centre_input=bool(config["center_input_sample"]),
-        norm_eps=_number(config, "norm_eps", 0),
+        norm_eps=number(config, "norm_eps", 0),
         middle=config["mid_block_type"] is not None,
-        middle_divisor=_number(config, "mid_block_scale_factor", 0),
+        middle_divisor=number(config, "mid_block_scale_factor", 0),
         down_padding=(int(config["downsample_padding"]), 1),
         # Only diffusers' attention blocks heed these two options.
         residual_down=down if config["downsample_type"] == "resnet" else (),
@@ -207,48 +167,4 @@ def _design(config: dict[str, Any]) -> Design:
 def _tensor_name(path: tuple[str, ...], levels: int) -> str:
     if path[0] == "up":  # diffusers counts these from the bottom
         path = ("up", str(levels - 1 - int(path[1])), *path[2:])
-    name = ".".join(path)
-    for pattern, replacement in _RENAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _read_params(file: Any, abstract: Params, levels: int) -> Params:
-    shapes = {path: leaf.shape for path, leaf in flatten_dict(abstract).items()}
-    paths = {_tensor_name(path, levels): path for path in shapes}
-    stored: dict[str, str] = {}
-    for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-        modern = ".".join(_OLD_NAMES.get(part, part) for part in name.split("."))
-        if stored.setdefault(modern, name) != name:
-            raise UsageError(f"{name} and {stored[modern]} are two names of one tensor")
-    faults = {
-        "missing": sorted(paths.keys() - stored.keys()),
-        "unexpected": sorted(stored[name] for name in stored.keys() - paths.keys()),
-    }
-    if any(faults.values()):
-        raise UsageError("; ".join(_listing(*fault) for fault in faults.items() if fault[1]))
-    return unflatten_dict(
-        {path: _read_tensor(file, stored[name], path, shapes[path]) for name, path in paths.items()}
-    )
-
-
-def _listing(fault: str, names: list[str], most: int = 5) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"{fault} tensors {', '.join(names[:most])}{rest}"
-
-
-def _read_tensor(file: Any, name: str, path: tuple[str, ...], shape: tuple[int, ...]) -> jax.Array:
-    # PyTorch's kernels are (out, in, ...), ours (..., in, out); its shortcuts are 1×1 convolutions.
-    is_kernel = path[-1] == "kernel"
-    expected = (shape[-1], shape[-2], *shape[:-2]) if is_kernel else shape
-    if path[-2:] == ("shortcut", "kernel"):
-        expected = (*expected, 1, 1)
-    header = file.get_slice(name)
-    if tuple(header.get_shape()) != expected:
-        raise UsageError(f"{name} has shape {tuple(header.get_shape())}, not {expected}")
-    if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-        raise UsageError(f"{name} has type {header.get_dtype()}, not a float of 16 bits or more")
-    tensor = file.get_tensor(name)
-    if is_kernel:
-        tensor = np.moveaxis(tensor, (0, 1), (-1, -2)).reshape(shape)
-    return jax.device_put(np.ascontiguousarray(tensor, np.float32))
+    return rename(path, _RENAMES)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import chex
 import jax
@@ -69,6 +70,11 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, layer: int) -> jax
         return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - rate, x.shape[1:])
 
     return jnp.where(jax.vmap(mask)(key), x / (1 - rate), 0)
+
+
+def run_block(block: Callable[..., jax.Array], h: jax.Array, *rest: Any, remat: bool) -> jax.Array:
+    """`block(h, *rest)`. With `remat`, a gradient keeps `h` alone and computes the block again."""
+    return jax.checkpoint(lambda h: block(h, *rest))(h) if remat else block(h, *rest)
 
 
 class Dense(nnx.Module):

@@ -1,7 +1,10 @@
-"""The UNet of DDPM (Ho et al., 2020)."""
+"""The UNet of DDPM (Ho et al., 2020), and DDPM++ (Song et al., 2021)."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ from diffuse_jax.nn import checks
 from diffuse_jax.nn.blocks import Attention, Design, Residual, double
 from diffuse_jax.nn.conv import Conv, Geometry
 from diffuse_jax.nn.embedding import Embedding, Sinusoids
-from diffuse_jax.nn.layers import ACTIVATIONS, GroupNorm, silu, widen
+from diffuse_jax.nn.layers import ACTIVATIONS, GroupNorm, run_block, silu, widen
 
 
 class Level(nnx.Module):
@@ -30,7 +33,7 @@ class Level(nnx.Module):
 
 
 def _down_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
-    before, width = design.channels[max(level - 1, 0)], design.channels[level]
+    before, width = (design.stem_channels, *design.channels)[level : level + 2]
     inputs = [before] + [width] * (design.blocks - 1)
     resample: Conv | Residual | None = None
     if level < len(design.channels) - 1:
@@ -56,7 +59,7 @@ def _middle_level(design: Design, rngs: nnx.Rngs) -> Level:
 
 
 def _up_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
-    padded = (design.channels[0], *design.channels, design.channels[-1])
+    padded = (design.stem_channels, *design.channels, design.channels[-1])
     above, width, below = padded[level : level + 3]
     # Each block also takes one skip connection; the last of them came from the level above.
     inputs = [below + width] + [2 * width] * (design.blocks - 1) + [width + above]
@@ -67,10 +70,10 @@ def _up_level(design: Design, level: int, rngs: nnx.Rngs) -> Level:
             if level in design.residual_up
             else Conv(width, width, rngs=rngs)
         )
-    attends = level in design.attention_up
+    count = (level in design.attention_up) * (1 if design.attend_once_up else len(inputs))
     return Level(
         [Residual(design, size, width, rngs=rngs) for size in inputs],
-        [Attention(design, width, design.groups, rngs) for _ in inputs if attends],
+        [Attention(design, width, design.groups, rngs) for _ in range(count)],
         resample,
     )
 
@@ -88,7 +91,7 @@ class Backbone(nnx.Module):
             unlabelled=design.unlabelled,
             rngs=rngs,
         )
-        self.stem = Conv((*design.shape, 1)[2], width, rngs=rngs)
+        self.stem = Conv((*design.shape, 1)[2], design.stem_channels, rngs=rngs)
         self.down = nnx.List([_down_level(design, level, rngs) for level in levels])
         self.middle = _middle_level(design, rngs) if design.middle else None
         self.up = nnx.List([_up_level(design, level, rngs) for level in levels])
@@ -118,31 +121,57 @@ class Backbone(nnx.Module):
     def _descend_and_ascend(
         self, h: jax.Array, context: jax.Array, key: jax.Array | None
     ) -> jax.Array:
-        numbers = itertools.count()
+        design, numbers = self.design, itertools.count()
 
-        def block(level: Level, index: int, h: jax.Array, divisor: float = 1) -> jax.Array:
-            h = level.blocks[index](h, context, key, next(numbers)) / divisor
-            return level.attention[index](h) / divisor if index < len(level.attention) else h
+        def run(layer: Residual | Attention, *inputs: Any, divisor: float) -> jax.Array:
+            return run_block(layer, *inputs, remat=design.remat) / divisor
+
+        def block(level: Level, index: int, h: jax.Array) -> jax.Array:
+            divisor = design.middle_divisor if level is self.middle else design.divisor
+            h = run(level.blocks[index], h, context, key, next(numbers), divisor=divisor)
+            if level is not self.middle:  # where attention is scarce, it follows the last blocks
+                index -= len(level.blocks) - len(level.attention)
+            attends = 0 <= index < len(level.attention)
+            return run(level.attention[index], h, divisor=divisor) if attends else h
+
+        def resample(layer: Residual, h: jax.Array) -> jax.Array:
+            dropout = (key, next(numbers)) if design.biggan else ()
+            return run(layer, h, context, *dropout, divisor=design.divisor)
 
         skips = [h]
         for level in self.down:
             for index in range(len(level.blocks)):
                 skips.append(h := block(level, index, h))
             if isinstance(level.resample, Residual):
-                skips.append(h := level.resample(h, context))
+                skips.append(h := resample(level.resample, h))
             elif level.resample is not None:
                 skips.append(h := level.resample(h))
         if self.middle is not None:
             for index in range(len(self.middle.blocks)):
-                h = block(self.middle, index, h, self.design.middle_divisor)
+                h = block(self.middle, index, h)
         for level in reversed(self.up):
             for index in range(len(level.blocks)):
                 h = block(level, index, jnp.concatenate([h, skips.pop()], axis=-1))
             if isinstance(level.resample, Residual):
-                h = level.resample(h, context)
+                h = resample(level.resample, h)
             elif level.resample is not None:
                 h = level.resample(double(h))
         return h
+
+
+def _ddpm_plus_plus(design: Design) -> Design:
+    levels = tuple(range(len(design.channels)))
+    return dataclasses.replace(
+        design,
+        residual_down=levels,
+        residual_up=levels,
+        biggan=True,
+        attend_once_up=True,
+        divisor=math.sqrt(2),
+        middle_divisor=math.sqrt(2),
+        norm_eps=1e-6,
+        sinusoids=Sinusoids(design.sinusoids.size, shift=1),
+    )
 
 
 class UNet(Backbone):
@@ -161,7 +190,10 @@ class UNet(Backbone):
         dropout: float = 0.0,
         activation: str = "silu",
         conditioning: str = "shift",
+        style: str = "ddpm",
+        stem_channels: int | None = None,
         out_channels: int | None = None,
+        remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         shape = checks.check_counts("shape", shape)
@@ -177,6 +209,12 @@ class UNet(Backbone):
                 f"channels must list one multiple of groups ({groups}) for each level, "
                 f"got {list(channels)}. Change either."
             )
+        stem = checks.check_optional_count("stem_channels", stem_channels) or channels[0]
+        if stem % groups:
+            raise UsageError(
+                f"stem_channels must be a multiple of groups ({groups}), got {stem}. Change either."
+            )
+        checks.check_choice("style", style, ("ddpm", "ddpm++"))
         attention = checks.check_counts("attention", attention, 0, len(channels) - 1)
         attention = tuple(sorted(set(attention)))
         checks.check_choice("conditioning", conditioning, ("shift", "scale-shift"))
@@ -185,6 +223,7 @@ class UNet(Backbone):
             out_channels=checks.check_optional_count("out_channels", out_channels)
             or (*shape, 1)[2],
             classes=checks.check_optional_count("classes", classes),
+            stem_channels=stem,
             channels=channels,
             blocks=check_count("blocks", blocks),
             attention_down=attention,
@@ -193,10 +232,11 @@ class UNet(Backbone):
             head_dim=checks.check_optional_count("head_dim", head_dim),
             activation=checks.check_choice("activation", activation, ACTIVATIONS),
             scale_shift=conditioning == "scale-shift",
-            sinusoids=Sinusoids(max(channels[0], 32)),
-            embedding_dim=4 * channels[0],
+            sinusoids=Sinusoids(max(stem, 32)),
+            embedding_dim=4 * stem,
             middle_attention=True,
             middle_attention_groups=groups,
             dropout=checks.check_dropout(dropout),
+            remat=checks.check_flag("remat", remat),
         )
-        super().__init__(design, rngs)
+        super().__init__(_ddpm_plus_plus(design) if style == "ddpm++" else design, rngs)
