@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from diffuse_jax.data.files import reading
+from diffuse_jax.data.request import reading
 from diffuse_jax.errors import UsageError
 from diffuse_jax.storage.files import replacing
 

@@ -17,6 +17,17 @@ def examples(dataset: Dataset, limit: int | None = None) -> Iterator[np.ndarray]
         yield quantise(batch.x) if dataset.image else in_own_units(dataset, batch.x)
 
 
+def pick(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
+    """The examples at those places, in one pass that holds no others."""
+    picked = np.empty((len(indices), *dataset.shape), np.uint8 if dataset.image else np.float32)
+    first = 0
+    for x in examples(dataset, int(indices.max()) + 1):
+        here = (first <= indices) & (indices < first + len(x))
+        picked[here] = x[indices[here] - first]
+        first += len(x)
+    return picked
+
+
 def in_own_units(dataset: Dataset, x: np.ndarray) -> np.ndarray:
     return (x * np.array(dataset.scale) + dataset.shift).astype(np.float32)
 

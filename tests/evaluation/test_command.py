@@ -1,0 +1,113 @@
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import diffuse_jax as dj
+from diffuse_jax.errors import UsageError
+from diffuse_jax.evaluation.kernel import Estimate
+from diffuse_jax.launch import evaluate as command
+from diffuse_jax.launch import evaluate_arguments
+from diffuse_jax.models import Units
+
+DATA, SAMPLES = (
+    np.random.default_rng(n).integers(256, size=(n, 8, 8, 1), dtype=np.uint8) for n in (150, 103)
+)
+SAMPLES[70] = DATA[140]
+
+
+def evaluate(line):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    evaluate_arguments.add(parser)
+    command.evaluate(args := parser.parse_args(line.split()))
+    return json.loads((args.out / "evaluation.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("made").mkdir()
+    np.savez("made/samples.npz", SAMPLES, np.arange(103))
+    np.save("data.npy", DATA)
+
+
+def test_samples_are_scored_and_a_memorised_one_is_shown_above_its_original(capsys):
+    record = evaluate("made --reference data.npy --batch-size 16")
+    scores = record["scores"]
+    assert (scores["n"], scores["nearest_least"]) == (103, 0)
+    true = dj.metrics.frechet_distance(SAMPLES / 127.5, DATA / 127.5)
+    assert scores["frechet"] == pytest.approx(true, rel=1e-6)
+    assert f"{true:.5g}" in capsys.readouterr().out
+    assert (record["nearest"][0]["sample"], record["nearest"][0]["data"][0]) == (70, 140)
+    sheet = np.asarray(Image.open("out/neighbours.png"))
+    zoom = len(sheet) // 35
+    for top in (0, 9):
+        np.testing.assert_array_equal(sheet[::zoom, ::zoom][top : top + 8, :8, :1], DATA[140])
+
+
+def test_every_form_of_samples_and_saved_statistics_give_the_same_scores():
+    first = evaluate("made/samples.npz --reference data.npy --save-reference stats.npz")["scores"]
+    np.save("floats.npy", SAMPLES[..., 0] / 127.5 - 1)
+    Path("pngs").mkdir()
+    for i, x in enumerate(SAMPLES):
+        Image.fromarray(x[..., 0]).save(f"pngs/{i:03}.png")
+    for samples in ("floats.npy", "pngs"):
+        assert evaluate(f"{samples} --reference stats.npz --overwrite")["scores"] == first
+    assert not Path("out/neighbours.png").exists()
+
+
+def test_points_are_scored_in_registered_features(monkeypatch, capsys):
+    monkeypatch.setitem(dj.metrics.FEATURES, "wide", lambda x: x.repeat(20, 1))
+    record = evaluate("moons --n 30 --reference ring --reference-n 200 --features wide")
+    assert record["reference"]["features"]["name"] == "wide"
+    assert not record["scores"]["frechet_reliable"]
+    assert "unreliable" in capsys.readouterr().out
+    assert Image.open("out/neighbours.png").width > 500
+
+
+def test_refusals_name_the_remedy_and_keep_earlier_results():
+    evaluate("made --reference data.npy --out kept --save-reference stats.npz --metrics kernel")
+    before = Path("kept/evaluation.json").read_bytes()
+    np.save("unit.npy", SAMPLES / 255)
+    np.save("small.npy", SAMPLES[:, :4])
+    for line, message in {
+        "made --reference data.npy --out kept": "--overwrite",
+        "made --reference data.npy --save-reference stats.npz": "--overwrite",
+        "unit.npy --reference data.npy": "as uint8",
+        "small.npy --reference data.npy": "different sizes",
+        "made --size 4 --reference stats.npz": "different sizes",
+        "made --reference stats.npz --reference-n 5": "--reference-n",
+        "stats.npz --reference data.npy": "not samples",
+        "absent.npz --reference data.npy": "does not exist",
+        "made --reference data.npy --n 0": "--n",
+        "made --reference data.npy --tolerance 0.1": "does not apply to samples",
+        "made --reference data.npy --features dinov2 --weights ./absent": "not a folder",
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            evaluate(line)
+    assert Path("kept/evaluation.json").read_bytes() == before
+    assert not Path("out").exists()
+
+
+def test_a_model_is_scored_on_held_out_data_with_their_labels(monkeypatch):
+    model = dj.Model(dj.processes.VP(), lambda p, x, t, c: x, None, (8, 8, 1), classes=200)
+    monkeypatch.setattr(command, "load", lambda _: model.replace(units=Units(image=True)))
+    seen = []
+    monkeypatch.setattr(
+        command, "bits_per_dimension", lambda m, data, *a, **k: seen.append(data) or Estimate(3, 1)
+    )
+    Path("run").mkdir()
+    Path("run/run.json").touch()
+    np.savez("both.npz", x_train=DATA, y_train=range(150), x_test=SAMPLES, y_test=range(103))
+    scores = evaluate("run --reference both.npz")["scores"]
+    assert (scores["split"], seen[-1].count, seen[-1].classes) == ("test", 103, 103)
+    with pytest.warns(UserWarning, match="no test split"):
+        assert (
+            evaluate("run --reference data.npy --unconditional --overwrite")["scores"]["n"] == 150
+        )
+    with pytest.warns(UserWarning, match="test"), pytest.raises(UsageError, match="--uncondition"):
+        evaluate("run --reference data.npy --overwrite")
