@@ -7,7 +7,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from diffuse_jax.data.request import reading
@@ -34,16 +33,9 @@ def holds_reference(path: Path) -> bool:
 
 def write(path: Path, identity: dict[str, Any], arrays: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    content = arrays | {_HEADER: json.dumps({"format": FORMAT, "identity": identity})}
+    content: Any = arrays | {_HEADER: json.dumps({"format": FORMAT, "identity": identity})}
     with replacing(path) as file:
         np.savez(file, **content)
-
-
-def write_shared(path: Path, identity: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """For the cache, where two jobs may write the same file at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock")):
-        write(path, identity, arrays)
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

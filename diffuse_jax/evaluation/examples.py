@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diffuse_jax.analysis.pictures import to_uint8
 from diffuse_jax.data import Dataset
 from diffuse_jax.errors import UsageError
 
@@ -14,7 +15,7 @@ _CHUNK_VALUES = 2**20
 def examples(dataset: Dataset, limit: int | None = None) -> Iterator[np.ndarray]:
     """The first `limit` examples, in order and in chunks."""
     for batch in dataset.chunks(max(1, _CHUNK_VALUES // int(np.prod(dataset.shape))), limit):
-        yield quantise(batch.x) if dataset.image else in_own_units(dataset, batch.x)
+        yield to_uint8(batch.x) if dataset.image else in_own_units(dataset, batch.x)
 
 
 def pick(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
@@ -30,11 +31,6 @@ def pick(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
 
 def in_own_units(dataset: Dataset, x: np.ndarray) -> np.ndarray:
     return (x * np.array(dataset.scale) + dataset.shift).astype(np.float32)
-
-
-def quantise(x: np.ndarray) -> np.ndarray:
-    """[−1, 1] to 0..255."""
-    return np.rint((np.clip(x, -1, 1) + 1) * 127.5).astype(np.uint8)
 
 
 def conform(batch: Any, shape: tuple[int, ...], image: bool) -> np.ndarray:
@@ -56,4 +52,4 @@ def conform(batch: Any, shape: tuple[int, ...], image: bool) -> np.ndarray:
         )
     if not np.isfinite(x).all():  # Quantising would hide it.
         raise UsageError("The samples hold NaN or infinity. Check the sampler and its steps.")
-    return quantise(x) if image else x.astype(np.float32, copy=False)
+    return to_uint8(x) if image else x.astype(np.float32, copy=False)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from diffuse_jax.errors import UsageError
@@ -22,8 +23,6 @@ Network = tuple[Callable[[np.ndarray], Any], dict[str, Any]]
 
 
 def dinov2(weights: Weights) -> Network:
-    import jax
-
     from diffuse_jax.nn.dinov2 import load_dinov2, preprocessor
     from diffuse_jax.storage.pretrained import download
 
@@ -43,8 +42,7 @@ def dinov2(weights: Weights) -> Network:
     compiled, params = jax.jit(apply), jax.device_put(params)
 
     def features(images: np.ndarray) -> Any:
-        with jax.default_matmul_precision("highest"):  # The same scores on every device.
-            return compiled(params, prepare(_rgb(images)))
+        return compiled(params, prepare(images))
 
     digest = hashlib.sha256(files[0].read_bytes())
     with files[1].open("rb") as file:
@@ -61,6 +59,11 @@ def inception(weights: Weights) -> Network:
         raise UsageError(
             f"The inception features need torch-fidelity ({error}). Run: pip install "
             "'diffuse-jax[inception]'"
+        ) from error
+    except RuntimeError as error:
+        raise UsageError(
+            f"torch-fidelity does not load ({error}). Install torch and torchvision from the same "
+            "index, both for the CPU or both for CUDA."
         ) from error
 
     try:
@@ -86,12 +89,8 @@ def inception(weights: Weights) -> Network:
 
     def features(images: np.ndarray) -> Any:
         with torch.no_grad():
-            batch = torch.tensor(_rgb(images).transpose(0, 3, 1, 2), device=device)
+            batch = torch.tensor(images, device=device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
             return network(batch.contiguous())[0].cpu().numpy()
 
     resize = "bilinear to 299, as TensorFlow 1"
     return features, {"name": "inception", "weights": digest.hexdigest()[:16], "resize": resize}
-
-
-def _rgb(images: np.ndarray) -> np.ndarray:
-    return images.repeat(3 // images.shape[-1], -1)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from diffuse_jax.data import Dataset
-from diffuse_jax.errors import UsageError, check_count, unknown
+from diffuse_jax.errors import RunError, UsageError, check_count, unknown
 from diffuse_jax.evaluation import archive, kernel, neighbours
 from diffuse_jax.evaluation.blocks import as_rows
 from diffuse_jax.evaluation.examples import conform, examples
@@ -106,7 +106,7 @@ class Reference:
         return as_rows(self.features.extract(conform(x, *form) for x in batches))
 
     def score(self, batches: Iterable[Any], metrics: Sequence[str] = METRICS) -> dict[str, Any]:
-        """`n` and the metrics, for batches of uint8 NHWC images or of floats in the data's units."""
+        """`n` and the metrics, for batches of uint8 NHWC images or floats in the data's units."""
         check_metrics(metrics)
         return self.score_features(self.extract(batches), metrics)
 
@@ -149,8 +149,8 @@ class Reference:
         if self._cache is None:
             return
         try:
-            archive.write_shared(self._cache, self.identity, self._arrays)
-        except OSError as error:
+            archive.write(self._cache, self.identity, self._arrays)
+        except (OSError, RunError) as error:
             self._cache = None
             warnings.warn(
                 f"The reference is not cached ({error}). Set XDG_CACHE_HOME to a writable folder.",

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from diffuse_jax.analysis import pictures
 from diffuse_jax.data import TOYS, Dataset, open_dataset
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.evaluation import Reference, archive, get_features
@@ -18,9 +19,9 @@ from diffuse_jax.evaluation.examples import conform, examples, pick
 from diffuse_jax.evaluation.features import rebatch
 from diffuse_jax.evaluation.neighbours import Neighbours, nearest_neighbours
 from diffuse_jax.evaluation.reference import ENDLESS_COUNT, Track, count
-from diffuse_jax.launch import common, pictures
+from diffuse_jax.launch import common
 from diffuse_jax.launch.evaluate_arguments import METRICS
-from diffuse_jax.launch.results import fingerprint
+from diffuse_jax.models.fingerprint import weights_fingerprint
 from diffuse_jax.storage.files import replacing, write_text
 from diffuse_jax.storage.load import load
 
@@ -95,6 +96,15 @@ def _open_samples(args: argparse.Namespace) -> Dataset:
         raise UsageError(f"{path} holds statistics, not samples. Give it as --reference.")
     if (path / "samples.npz").is_file():
         return _open(args, path / "samples.npz")
+    if (path / "unfinished").is_dir():
+        raise UsageError(f"Sampling into {path} has not finished. Run that command again first.")
+    if (path / "samples.json").is_file():  # The pictures beside it are overviews, not samples.
+        folders = [
+            child for child in path.iterdir() if child.is_dir() and any(child.glob("0*.png"))
+        ]
+        if len(folders) != 1:
+            raise UsageError(f"It is not clear where {path} has its samples. Name that folder.")
+        return _open(args, folders[0])
     return _open(args, args.subject)
 
 
@@ -126,7 +136,7 @@ def _nearness(found: Neighbours, rows: np.ndarray) -> dict[str, float]:
 def _draw(
     samples: Dataset, data: Dataset, reference: Reference, found: Neighbours, path: Path
 ) -> list[dict[str, Any]]:
-    """The samples that come nearest to the data, each above its neighbours. Gives which they are."""
+    """Draws the samples that come nearest to the data above their neighbours, and lists them."""
     as_pictures = pictures.is_picture(data.shape)
     order = np.argsort(found.distances[:, 0], kind="stable")[: _SHOWN if as_pictures else 2000]
     ours = conform(pick(samples, order), data.shape, reference.identity["image"])
@@ -168,7 +178,7 @@ def _bits(args: argparse.Namespace) -> dict[str, Any]:
         model, data, key, n, size, _tracker("likelihood"), rtol=tolerance, atol=tolerance
     )
     return {
-        "model": {"source": args.subject, "weights": fingerprint(model)},
+        "model": {"source": args.subject, "weights": weights_fingerprint(model)},
         "reference": {"source": data.source, "data": data.fingerprint, **data.options},
         "settings": {"seed": args.seed, "tolerance": tolerance, "batch_size": size},
         "scores": {

@@ -10,7 +10,7 @@ def add(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "subject",
         metavar="SAMPLES|MODEL",
-        help="a .npz or .npy file or a folder of samples; or a run folder, diffusers folder or hub id",
+        help="samples: a .npz, .npy or folder; a model: a run folder, diffusers folder or hub id",
     )
     sub.add_argument("--reference", required=True, metavar="DATA", help="data, or saved statistics")
     sub.add_argument(

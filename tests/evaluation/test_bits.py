@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import erfc
 from scipy.stats import norm
 
 import diffuse_jax as dj
@@ -16,12 +16,9 @@ PROCESS = dj.processes.EDM()
 def uniform_score(half, x, t, cond):
     """Of the uniform density on [−half, half], blurred by σ."""
     sigma = PROCESS.sigma(t).reshape(-1, 1, 1, 1)
-
-    def log_density(x):
-        near, far = (log_ndtr((side - abs(x)) / sigma) for side in (half, -half))
-        return (near + jnp.log(-jnp.expm1(far - near))).sum()
-
-    return jax.grad(log_density)(x)
+    near, far = ((abs(x) + side) / (2**0.5 * sigma) for side in (-half, half))
+    slope = (jnp.exp(-(far**2)) - jnp.exp(-(near**2))) * (2 / np.pi) ** 0.5 / sigma
+    return jnp.sign(x) * slope / (erfc(near) - erfc(far))
 
 
 def test_a_density_uniform_over_the_pixel_range_takes_8_bits_in_a_rescaled_model():

@@ -52,10 +52,12 @@ def test_samples_are_scored_and_a_memorised_one_is_shown_above_its_original(caps
 def test_every_form_of_samples_and_saved_statistics_give_the_same_scores():
     first = evaluate("made/samples.npz --reference data.npy --save-reference stats.npz")["scores"]
     np.save("floats.npy", SAMPLES[..., 0] / 127.5 - 1)
-    Path("pngs").mkdir()
+    Path("pngs/images").mkdir(parents=True)
+    Path("pngs/samples.json").touch()
+    Image.new("L", (8, 8)).save("pngs/grid.png")
     for i, x in enumerate(SAMPLES):
-        Image.fromarray(x[..., 0]).save(f"pngs/{i:03}.png")
-    for samples in ("floats.npy", "pngs"):
+        Image.fromarray(x[..., 0]).save(f"pngs/images/{i:03}.png")
+    for samples in ("floats.npy", "pngs", "pngs/images"):
         assert evaluate(f"{samples} --reference stats.npz --overwrite")["scores"] == first
     assert not Path("out/neighbours.png").exists()
 
@@ -73,6 +75,7 @@ def test_refusals_name_the_remedy_and_keep_earlier_results():
     evaluate("made --reference data.npy --out kept --save-reference stats.npz --metrics kernel")
     before = Path("kept/evaluation.json").read_bytes()
     np.save("unit.npy", SAMPLES / 255)
+    Path("killed/unfinished").mkdir(parents=True)
     np.save("small.npy", SAMPLES[:, :4])
     for line, message in {
         "made --reference data.npy --out kept": "--overwrite",
@@ -82,6 +85,7 @@ def test_refusals_name_the_remedy_and_keep_earlier_results():
         "made --size 4 --reference stats.npz": "different sizes",
         "made --reference stats.npz --reference-n 5": "--reference-n",
         "stats.npz --reference data.npy": "not samples",
+        "killed --reference data.npy": "not finished",
         "absent.npz --reference data.npy": "does not exist",
         "made --reference data.npy --n 0": "--n",
         "made --reference data.npy --tolerance 0.1": "does not apply to samples",
