@@ -137,7 +137,7 @@ class Dinov2(nnx.Module):
 
 @dataclass(frozen=True)
 class Features:
-    """`apply(params, pixels)`. Equal for folders with equal configs, so they share compiled code."""
+    """`apply(params, pixels)`. Equal for equal configs, which then share compiled code."""
 
     network: Apply
 

@@ -74,7 +74,15 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, layer: int) -> jax
 
 def run_block(block: Callable[..., jax.Array], h: jax.Array, *rest: Any, remat: bool) -> jax.Array:
     """`block(h, *rest)`. With `remat`, a gradient keeps `h` alone and computes the block again."""
-    return jax.checkpoint(lambda h: block(h, *rest))(h) if remat else block(h, *rest)
+    if not remat:
+        return block(h, *rest)
+    again = jax.checkpoint(lambda h: block(h, *rest))
+    # XLA's CPU backend drops the checkpoint's barrier and merges the two computations, which saves
+    # nothing. It cannot merge across a branch, so there the condition is hidden from it.
+    always = jax.lax.platform_dependent(
+        True, cpu=jax.lax.optimization_barrier, default=lambda true: true
+    )
+    return jax.lax.cond(always, again, lambda h: jnp.zeros_like(again(h)), h)
 
 
 class Dense(nnx.Module):

@@ -62,7 +62,8 @@ class Preprocessor:
             image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
             image = image.resize((width, height), self.resample)
             image = image.crop((left, top, left + columns, top + rows))  # black beyond the edges
-            pixels[index] = ((np.atleast_3d(image) * self.scale).astype(np.float32) - mean) / std
+            scaled = np.atleast_3d(np.asarray(image)) * self.scale
+            pixels[index] = (scaled.astype(np.float32) - mean) / std
         return pixels
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:

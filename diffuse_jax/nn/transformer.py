@@ -7,19 +7,26 @@ from flax import nnx
 from diffuse_jax.nn.layers import ACTIVATIONS, Dense, silu, widen
 
 
+def _reshape(x: jax.Array, *shape: int) -> jax.Array:
+    """Each example in a new shape. Explicit sharding must be told that the batch stays put."""
+    sharding = jax.typeof(x).sharding
+    kept = sharding.update(spec=sharding.spec[:1]) if sharding.mesh.explicit_axes else None
+    return jnp.reshape(x, (len(x), *shape), out_sharding=kept)
+
+
 def to_patches(images: jax.Array, patch: tuple[int, int]) -> jax.Array:
     """(batch, H, W, C) as (batch, patches, values), row by row. `patch` divides the sides."""
-    batch, height, width, channels = images.shape
+    _, height, width, channels = images.shape
     rows, columns = height // patch[0], width // patch[1]
-    tiles = images.reshape(batch, rows, patch[0], columns, patch[1], channels).swapaxes(2, 3)
-    return tiles.reshape(batch, rows * columns, patch[0] * patch[1] * channels)
+    tiles = _reshape(images, rows, patch[0], columns, patch[1], channels).swapaxes(2, 3)
+    return _reshape(tiles, rows * columns, patch[0] * patch[1] * channels)
 
 
 def from_patches(tokens: jax.Array, patch: tuple[int, int], grid: tuple[int, int]) -> jax.Array:
     """The inverse of `to_patches`, for a `grid` of rows and columns."""
-    batch, channels = len(tokens), tokens.shape[2] // (patch[0] * patch[1])
-    tiles = tokens.reshape(batch, *grid, *patch, channels).swapaxes(2, 3)
-    return tiles.reshape(batch, grid[0] * patch[0], grid[1] * patch[1], channels)
+    channels = tokens.shape[2] // (patch[0] * patch[1])
+    tiles = _reshape(tokens, *grid, *patch, channels).swapaxes(2, 3)
+    return _reshape(tiles, grid[0] * patch[0], grid[1] * patch[1], channels)
 
 
 @jax.jit(static_argnums=3)

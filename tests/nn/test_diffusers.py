@@ -9,6 +9,7 @@ from diffuse_jax.errors import UsageError
 from diffuse_jax.nn.diffusers import CONFIG, WEIGHTS, load_unet
 from tests.nn import checkpoints
 from tests.nn.checkpoints import write_unet
+from tests.nn.seeded import run
 
 CASE = "middle"
 NAME = "mid_block.attentions.0.to_q.weight"
@@ -23,7 +24,7 @@ def test_matches_pytorch(tmp_path, case):
     apply, params, shape, classes = load_unet(write_unet(tmp_path, case))
     x, t, cond = checkpoints.inputs(case)
     assert (shape, classes) == (x.shape[1:], checkpoints.CASES[case].get("num_class_embeds"))
-    y = jax.jit(lambda params: apply(apply.prepare(params), x, t, cond))(params)
+    y = run(lambda params: apply(apply.prepare(params), x, t, cond), params)
     np.testing.assert_allclose(y, checkpoints.output(case), rtol=0, atol=1e-4)
 
 
@@ -53,7 +54,7 @@ def test_imported_classes_have_no_unlabelled_row(tmp_path):
     x, t, _ = checkpoints.inputs("classes")
     with pytest.raises(UsageError, match="needs cond"):
         jax.eval_shape(apply, params, x, t)
-    y = jax.jit(apply)(params, x, t, np.array([4, -1]))
+    y = run(apply, params, x, t, np.array([4, -1]))
     np.testing.assert_allclose(y[0], checkpoints.output("classes")[0], rtol=0, atol=1e-4)
     assert np.isnan(y[1]).all()
 

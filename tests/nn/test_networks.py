@@ -1,54 +1,51 @@
-"""The MLP and the UNet as users build and call them, and their pure form."""
+"""The networks as users build and call them, and their pure form."""
 
 import chex
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from flax.traverse_util import flatten_dict
-from jax.flatten_util import ravel_pytree
 
 from diffuse_jax import nn
 from diffuse_jax.errors import UsageError
 from diffuse_jax.nn.embedding import Sinusoids
-from diffuse_jax.nn.layers import GroupNorm, dropout
+from diffuse_jax.nn.layers import Dense, GroupNorm, dropout
 from tests.nn import checkpoints
+from tests.nn.seeded import (
+    T,
+    abstract,
+    batch,
+    build,
+    compile_quickly,
+    dense,
+    embed,
+    keys,
+    run,
+    silu,
+)
+from tests.nn.test_conv import lowered
 
-T = np.array([-1, 0.5, 937], np.float32)
-SMALL = {nn.MLP: {"width": 8, "depth": 2}, nn.UNet: {"channels": [8], "groups": 2}}
+SMALL = {
+    nn.MLP: {"width": 8, "depth": 2},
+    nn.UNet: {"channels": [8], "groups": 2},
+    nn.DiT: {"width": 8, "depth": 1, "heads": 2},
+}
 
 
-def build(kind, shape, **options):
-    """`split` of the network, with seeded weights in place of its zeros and its slower start."""
-    apply, abstract = nn.split(nnx.eval_shape(lambda: kind(shape, **options, rngs=nnx.Rngs(0))))
-    random = np.random.RandomState(0)
-    return apply, jax.tree.map(lambda a: np.float32(0.3 * random.randn(*a.shape)), abstract)
-
-
-def batch(*shape):
-    return np.random.RandomState(1).randn(3, *shape).astype(np.float32)
-
-
-def keys(seed):
-    return jax.random.split(jax.random.key(seed), 3)
+def flatten(tree):
+    # In NumPy: JAX would compile a program for each shape.
+    return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
 
 def test_mlp_against_numpy():
     apply, params = build(nn.MLP, (2, 3), classes=4, **SMALL[nn.MLP])
     x, cond = batch(2, 3), np.array([3, -1, 0])
-
-    def dense(layer, h):
-        return h @ layer["kernel"] + layer["bias"]
-
-    def silu(h):
-        return h / (1 + np.exp(-h))
-
     angles = T[:, None] * 1e4 ** (-np.arange(16) / 16)
-    embedding = params["embedding"]
-    waves = np.hstack([np.sin(angles), np.cos(angles)])
-    context = dense(embedding["time2"], silu(dense(embedding["time1"], waves)))
-    context += embedding["labels"][cond + 1]
+    context = embed(params["embedding"], [np.sin(angles), np.cos(angles)])
+    context += params["embedding"]["labels"][cond + 1]
     h = dense(params["stem"], x.reshape(3, 6))
     for layer in params["layers"].values():
         h = h + dense(layer, silu(h + context))
@@ -71,8 +68,8 @@ def test_unet_pads_and_crops_and_takes_images_without_channels():
     even, _ = build(nn.UNet, (6, 4, 1), **options)
     x = batch(5, 3)
     padded = np.pad(x, ((0, 0), (0, 1), (0, 1)))[..., None]
-    expected = jax.jit(even)(params, padded, T)[:, :5, :3, 0]
-    np.testing.assert_allclose(jax.jit(odd)(params, x, T), expected, rtol=0, atol=1e-5)
+    expected = run(even, params, padded, T)[:, :5, :3, 0]
+    np.testing.assert_allclose(run(odd, params, x, T), expected, rtol=0, atol=1e-5)
 
 
 def test_a_new_network_predicts_zero_and_keeps_its_input_scale():
@@ -81,6 +78,13 @@ def test_a_new_network_predicts_zero_and_keeps_its_input_scale():
     kernel = np.asarray(net.layers[0].kernel[...])
     np.testing.assert_allclose([kernel.mean(), kernel.std() * 128**0.5], [0, 1], atol=0.02)
     assert not np.array_equal(kernel, net.embedding.time2.kernel[...])
+
+
+def test_a_new_dit_has_closed_gates_and_predicts_zero():
+    _, params = nn.split(nn.DiT((4, 4), **SMALL[nn.DiT], rngs=nnx.Rngs(0)))
+    kernels = {path[:-1]: a for path, a in flatten_dict(params).items() if path[-1] == "kernel"}
+    zero = {".".join(path) for path, kernel in kernels.items() if not np.asarray(kernel).any()}
+    assert zero == {"blocks.0.modulation", "modulation", "head"}
 
 
 def test_parameter_names_stay_as_checkpoints_have_them():
@@ -139,9 +143,65 @@ def test_bfloat16_weights_see_the_time_in_float32(kind):
     assert Sinusoids(2)(T)[2, 0] == pytest.approx(np.sin(937), abs=1e-6)
     apply, params = build(kind, (4, 4), **SMALL[kind])
     half = jax.tree.map(lambda a: a.astype(jnp.bfloat16), params)
-    y, expected = (jax.jit(apply)(p, batch(4, 4), T) for p in (half, params))
+    y, expected = (run(apply, p, batch(4, 4), T) for p in (half, params))
     assert y.dtype == np.float32
     np.testing.assert_allclose(y, expected, rtol=0, atol=0.05 * np.abs(expected).max())
+
+
+def operand_types(jaxpr):
+    """(primitive, type) for the first operand of each operation, nested ones included."""
+    for equation in jaxpr.eqns:
+        yield from ((equation.primitive.name, str(v.aval.dtype)) for v in equation.invars[:1])
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from operand_types(inner)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [*SMALL.items(), (nn.UNet, {"channels": [8, 8], "style": "ddpm++"})]
+)
+def test_bfloat16_weights_keep_layers_narrow_and_statistics_wide(kind, options, monkeypatch):
+    def spy(layer, x, call=Dense.__call__):
+        inputs.append(x.dtype)
+        return call(layer, x)
+
+    inputs = []
+    monkeypatch.setattr(Dense, "__call__", spy)
+    apply, params = abstract(kind, (4, 4), classes=2, dropout=0.1, **options)
+    half = jax.tree.map(lambda a: a.update(dtype=jnp.bfloat16), params)
+    program = jax.make_jaxpr(apply)(half, batch(4, 4), T, np.zeros(3, int), key=keys(0))
+    # Only the time's sinusoids, and the example itself, reach a layer in float32.
+    assert inputs.count(np.float32) == 1 + (kind is not nn.UNet)
+    delicate = ("sin", "cos", "exp", "rsqrt", "reduce_sum")
+    assert {dtype for name, dtype in operand_types(program.jaxpr) if name in delicate} == {
+        "float32"
+    }
+
+
+@pytest.mark.parametrize(("kind", "options"), [(nn.UNet, {}), (nn.DiT, {"depth": 2})])
+def test_remat_gives_the_same_gradients_in_less_memory(kind, options):
+    def measure(remat):
+        apply, params = build(kind, (8, 8), remat=remat, **SMALL[kind] | options)
+        x = batch(8, 8)
+        compiled = compile_quickly(jax.grad(lambda p, x: (apply(p, x, T) ** 2).mean()), params, x)
+        return flatten(compiled(params, x)), compiled.memory_analysis().temp_size_in_bytes
+
+    (kept, more), (recomputed, less) = measure(False), measure(True)
+    np.testing.assert_allclose(recomputed, kept, rtol=0, atol=1e-5 * np.abs(kept).max())
+    assert less < 0.8 * more
+
+
+@pytest.mark.parametrize("kind", [nn.UNet, nn.DiT])
+def test_bfloat16_training_with_remat_lowers_for_accelerators(kind):
+    apply, params = build(kind, (4, 4), remat=True, **SMALL[kind])
+
+    @jax.jit
+    @jax.grad
+    def gradient(params):
+        half = jax.tree.map(lambda a: a.astype(jnp.bfloat16), params)
+        return apply(half, batch(4, 4), T).sum()
+
+    for platform in ("cuda", "tpu"):
+        assert "lhs_precision_type = bf16" in lowered(gradient, params, platform=platform)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +219,13 @@ def test_bfloat16_weights_see_the_time_in_float32(kind):
         (nn.UNet, (8, 8), {"attention": [16]}, "attention must be a whole number from 0 to 2"),
         (nn.UNet, (8, 8), {"head_dim": 48}, "head_dim"),
         (nn.UNet, (8, 8), {"conditioning": "film"}, "conditioning"),
+        (nn.UNet, (8, 8), {"style": "ddpmpp"}, "Did you mean 'ddpm"),
+        (nn.UNet, (8, 8), {"stem_channels": 12}, "stem_channels must be a multiple of groups"),
+        (nn.UNet, (8, 8), {"remat": "no"}, "remat must be true or false"),
+        (nn.DiT, (2, 2, 2, 2), {}, "use an MLP"),
+        (nn.DiT, (8, 8), {"patch": 0}, "patch"),
+        (nn.DiT, (8, 8), {"heads": 3}, "multiple of 4 and of heads"),
+        (nn.DiT, (8, 8), {"width": 6, "heads": 2}, "multiple of 4 and of heads"),
     ],
 )
 def test_refuses_bad_options(kind, shape, options, message):
@@ -193,7 +260,11 @@ def test_equal_options_share_a_compilation(kind):
     chex.clear_trace_counter()
     for shape in ((4, 4), [4, 4]):
         call.trace(*build(kind, shape, **SMALL[kind]))
-    assert build(kind, (4, 4))[0] != build(kind, (4, 4), activation="relu")[0]
+    change = {"heads": 1} if kind is nn.DiT else {"activation": "relu"}
+    assert (
+        abstract(kind, (4, 4), **SMALL[kind])[0]
+        != abstract(kind, (4, 4), **SMALL[kind] | change)[0]
+    )
 
 
 def test_prepare(monkeypatch):
@@ -203,10 +274,10 @@ def test_prepare(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, apply.prepare(prepared), prepared)
 
     def gradient(prepare):
-        return jax.jit(jax.grad(lambda p: apply(prepare(p), batch(8, 8), T).mean()))(params)
+        return run(jax.grad(lambda p: apply(prepare(p), batch(8, 8), T).mean()), params)
 
     # Twelve tiles take Winograd's path when prepared, and the direct one when not.
-    fast, direct = (ravel_pytree(gradient(f))[0] for f in (apply.prepare, lambda p: p))
+    fast, direct = (flatten(gradient(f)) for f in (apply.prepare, lambda p: p))
     np.testing.assert_allclose(fast, direct, rtol=0, atol=1e-4 * np.abs(direct).max())
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert apply.prepare(params) is params

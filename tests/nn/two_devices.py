@@ -2,13 +2,13 @@
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from diffuse_jax import nn
 from diffuse_jax.nn.conv import winograd
 from diffuse_jax.nn.conv.primitive import conv3x3
+from tests.nn.seeded import abstract
 from tests.nn.test_conv import assert_close, operands, reference
 
 
@@ -38,10 +38,16 @@ dx, dkernel = jax.pmap(gradients(conv3x3), in_axes=(0, None))(np.stack(np.split(
 assert_close((np.concatenate(np.asarray(dx)), np.asarray(dkernel).sum(0)), expected)
 
 # Explicit sharding is checked while tracing, so every layer must say where its output lives.
-options = {"classes": 3, "channels": (8, 8), "head_dim": 4, "dropout": 0.1}
-apply, params = nn.split(nnx.eval_shape(lambda: nn.UNet((5, 6), **options, rngs=nnx.Rngs(0))))
 batch = (x[:, :5, :6, 0], x[:, 0, 0, 0], np.arange(4) - 1, jax.random.split(jax.random.key(0), 4))
 batch = jax.device_put(batch, NamedSharding(mesh, P("batch")))
-loss = jax.grad(lambda params, x, t, cond, key: apply(params, x, t, cond, key=key).sum())
-with jax.set_mesh(mesh):
-    jax.jit(loss).lower(params, *batch)
+
+
+def lower(kind, **options):
+    apply, params = abstract(kind, (5, 6), classes=3, dropout=0.1, **options)
+    loss = jax.grad(lambda params, x, t, cond, key: apply(params, x, t, cond, key=key).sum())
+    with jax.set_mesh(mesh):
+        jax.jit(loss).lower(params, *batch)
+
+
+lower(nn.UNet, channels=(8, 8), head_dim=4)
+lower(nn.DiT, width=8, depth=1, remat=True)
