@@ -21,6 +21,8 @@ from .sampling.editing import edit as edit
 from .sampling.editing import inpaint as inpaint
 from .sampling.editing import slerp as slerp
 from .sampling.plan import Plan as Plan
+from .sampling.saved import load_plan as load_plan
+from .sampling.saved import save_plan as save_plan
 from .sampling.schedule import plan as plan
 from .sampling.solution import Solution as Solution
 from .sampling.solve import invert as invert
@@ -29,3 +31,4 @@ from .sampling.solve import solve as solve
 from .storage.load import load as load
 from .storage.spec import ModelSpec as ModelSpec
 from .training.loop import train as train
+from .tuning import tune as tune

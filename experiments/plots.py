@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from diffuse_jax.analysis import figures
-from diffuse_jax.launch import pictures
+from diffuse_jax.analysis import figures, pictures
 
 WRONG: dict[str, Any] = {"color": "#d1495b", "linestyle": ":", "linewidth": 1.8}
 EXACT: dict[str, Any] = {"color": "black", "linewidth": 1, "zorder": 5}

@@ -9,10 +9,14 @@ from diffuse_jax.errors import UsageError, check_count
 
 def rms_error(a: Any, b: Any) -> float:
     """The mean over paired examples of their root-mean-square difference."""
+    return float(rms_errors(a, b).mean())
+
+
+def rms_errors(a: Any, b: Any) -> np.ndarray:
     a, b = _rows(a, b)
     if len(a) != len(b):
         raise UsageError(f"Examples are compared in pairs, but there are {len(a)} and {len(b)}.")
-    return float(np.sqrt(((a - b) ** 2).mean(1)).mean())
+    return np.sqrt(((a - b) ** 2).mean(1))
 
 
 def sliced_wasserstein(a: Any, b: Any, directions: int = 256, seed: int = 0) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from diffuse_jax.errors import UsageError, unknown
 from diffuse_jax.processes import Process
+from diffuse_jax.processes.base import require_linear
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.schedule import plan as make_plan
 
@@ -56,12 +57,13 @@ def weights(plan: Plan, basis: str = "x0") -> Weights:
     """What `plan` does, with its registers multiplied out."""
     if basis not in ("x0", "eps"):
         raise unknown("basis", basis, ("x0", "eps"))
-    if plan.nfe > MAX_CALLS or plan.variance_gaps is not None or plan.ends != (1, 1):
+    plain = plan.variance_gaps is None and plan.bands is None and plan.ends == (1, 1)
+    if plan.nfe > MAX_CALLS or not plain:
         raise UsageError(
-            f"Only a plan of up to {MAX_CALLS} calls, from one state to one and with fixed "
-            f"variances, has a table of weights; {plan} has none."
+            f"Only a plan of up to {MAX_CALLS} calls, from one state to one with fixed variances "
+            f"and no bands, has a table of weights; {plan} has none."
         )
-    levels = plan.process.host_levels(plan.call_times)
+    levels = require_linear(plan.process, "A table of weights").host_levels(plan.call_times)
     if basis == "eps" and min(level.alpha for level in levels) == 0:
         raise UsageError("Where α = 0, x̂_0 cannot be written in terms of ε̂. Use basis='x0'.")
     numbers = sorted({draw for row in plan.draws for draw in row} - {0})

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from diffuse_jax.analysis.comparison import Comparison
+from diffuse_jax.analysis.results import MEASURES, Comparison
 
 _INK, _ACCENT, _FAINT = "#1f4e8c", "#d1495b", "#d5d9e0"
 _MARKERS = "os^vD<>Ph*X"
@@ -24,32 +24,49 @@ def loss(rows: Sequence[Mapping[str, Any]]) -> Figure:
     return figure
 
 
-def errors(comparison: Comparison) -> Figure:
-    """Solver error and distance to the target, against network calls."""
-    figure, (left, right) = panels(2, 2, 5.2, 4.2)
-    colours = matplotlib.colormaps["tab20"]
-    for i, (name, results) in enumerate(comparison.by_sampler().items()):
-        style = {
-            "color": colours((2 * i + i // 10) % 20),
-            "marker": _MARKERS[i % 11],
-            "markersize": 4,
-        }
-        calls, noisy = [r.nfe for r in results], results[0].cell.stochastic
-        distances = [r.distance for r in results]
-        right.plot(calls, distances, "--" if noisy else "-", label=_plain(name), **style)
-        if not noisy:
-            left.plot(calls, [r.error for r in results], **style)
-    right.axhspan(min(comparison.floors), max(comparison.floors), color=_FAINT, alpha=0.5, lw=0)
-    right.axhline(comparison.floor, color="black", linestyle=":", label="sampling floor")
-    for ax, label in ((left, "RMS error against the converged ODE"), (right, "sliced Wasserstein")):
-        ax.set(xlabel="network calls", ylabel=label)
-        if ax.lines:
-            ax.set(xscale="log", yscale="log")
-            ax.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-            ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+def errors(
+    comparison: Comparison, measures: Sequence[str] = ("error", "sliced_wasserstein")
+) -> Figure:
+    """Each measure against network calls, with its error. Dashed samplers are stochastic."""
+    figure, axes = panels(len(measures), 2, 5.2 + 1.2 * (len(measures) == 1), 4.2)
+    colours, lines = matplotlib.colormaps["tab20"], {}
+    for ax, measure in zip(axes, measures, strict=True):
+        values = []
+        for i, (name, results) in enumerate(comparison.by_sampler().items()):
+            points = [(r.nfe, *r.estimate(measure)) for r in results]
+            if points := [
+                (n, value, error or 0) for n, value, error in points if value is not None
+            ]:
+                lines[_plain(name)] = ax.errorbar(
+                    *zip(*points, strict=True),
+                    linestyle="--" if results[0].cell.stochastic else "-",
+                    color=colours((2 * i + i // 10) % 20),
+                    marker=_MARKERS[i % 11],
+                    markersize=4,
+                    elinewidth=0.8,
+                )
+                values += [value for _, value, _ in points]
+        if measure == "sliced_wasserstein":
+            ax.axhspan(
+                min(comparison.floors), max(comparison.floors), color=_FAINT, alpha=0.5, lw=0
+            )
+            lines["sampling floor"] = ax.axhline(comparison.floor, color="black", linestyle=":")
+        ax.set(xlabel="network calls", ylabel=MEASURES[measure])
+        if values:
+            ax.set(yscale="log" if min(values) > 0 else "linear")
+            calls_axis(ax)
         ax.grid(alpha=0.25)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
     return figure
+
+
+def calls_axis(ax: Any) -> None:
+    ax.set(xscale="log")
+    low, high = ax.get_xlim()
+    ax.xaxis.set_major_locator(
+        matplotlib.ticker.LogLocator(subs=(1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7))
+    )
+    ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
 
 
 def samples(sets: Mapping[str, np.ndarray], like: np.ndarray, size: float = 2.6) -> Figure:

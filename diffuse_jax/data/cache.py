@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import cache_folder
 
 _VERSION = 1  # Raise it when decoding changes.
 _REMEDY = "Free some space, or set XDG_CACHE_HOME to a folder on a larger disk."
@@ -25,8 +26,7 @@ def cached(
     key: object, files: Iterable[Path], write: Callable[[IO[bytes]], object]
 ) -> Iterator[IO[bytes]]:
     """An open file that `write` filled, for this `key` and since `files` last changed."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(home, "diffuse-jax", "data", _digest([_VERSION, key]))
+    folder = cache_folder() / "data" / _digest([_VERSION, key])
     entry = folder / _digest(map(_stamp, files))
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -51,10 +51,13 @@ def write_rows(file: IO[bytes], count: int, chunks: Iterable[np.ndarray]) -> Non
                 raise UsageError(
                     f"The decoded data need {size / 1e9:.1f} GB in {folder}. {_REMEDY}"
                 )
-            shape = (count, *chunk.shape[1:])
-            header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
+            write_header(file, count, chunk)
         file.write(chunk.tobytes())
+
+
+def write_header(file: IO[bytes], count: int, like: np.ndarray) -> None:
+    header = {"descr": like.dtype.str, "fortran_order": False, "shape": (count, *like.shape[1:])}
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 def _publish(entry: Path, write: Callable[[IO[bytes]], object]) -> None:

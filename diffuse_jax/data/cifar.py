@@ -9,8 +9,9 @@ import numpy as np
 from diffuse_jax.data.arrays import read_npy
 from diffuse_jax.data.cache import cached, write_rows
 from diffuse_jax.data.folders import nearest
-from diffuse_jax.data.request import Examples, Request, reading
+from diffuse_jax.data.request import Examples, Request
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import reading
 
 _RECORD = np.dtype([("label", "u1"), ("planes", "u1", (3, 32, 32))])
 

@@ -12,10 +12,11 @@ from diffuse_jax.data.arrays import read_arrays, read_npy
 from diffuse_jax.data.cache import cached
 from diffuse_jax.data.dataset import ArrayDataset, Dataset
 from diffuse_jax.data.images import Picture, write_images
-from diffuse_jax.data.request import Examples, Request, reading
+from diffuse_jax.data.request import Examples, Request
 from diffuse_jax.data.rows import spans
 from diffuse_jax.data.toy import TOYS, Toy
 from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.files import reading
 
 # Pictures come last, so that a preview beside the data changes nothing.
 _FOLDER_READERS = (

@@ -16,8 +16,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from diffuse_jax.data.cache import write_rows
-from diffuse_jax.data.request import Request, reading
+from diffuse_jax.data.request import Request
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import reading
 
 _MAX_DEFAULT_SIDE = 512
 _THREADS = min(os.cpu_count() or 1, 16)

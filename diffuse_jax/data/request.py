@@ -1,16 +1,12 @@
 """What every reader is asked, what it answers, and how it refuses."""
 
-import contextlib
 import dataclasses
 import re
-import zipfile
-import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from diffuse_jax.errors import UsageError
 
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 _SPLITS = {
     "train": "train",
     "training": "train",
@@ -21,6 +17,10 @@ _SPLITS = {
     "testing": "test",
     "t10k": "test",
 }
+
+
+class MissingSplit(UsageError):
+    """The source is there, but not the split that was asked for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Request:
             name for name in found if (split_name(name) or name) == (split_name(wanted) or wanted)
         ]
         if not same:
-            raise UsageError(
+            raise MissingSplit(
                 f"{where} has no split {wanted!r}. Set split to one of: {', '.join(sorted(found))}."
             )
         return wanted if wanted in same else same[0]
@@ -70,17 +70,3 @@ def split_in(path: str) -> str | None:
     """The split named by the last word of a path that names one."""
     words = re.findall(r"t10k|[a-z]+", path.lower())
     return next(filter(None, map(split_name, reversed(words))), None)
-
-
-@contextlib.contextmanager
-def reading(path: object, *others: type[Exception]) -> Iterator[None]:
-    """Turns the many ways in which a file can be damaged into one refusal."""
-    damage: tuple[type[Exception], ...] = (*_DAMAGE, *others)
-    try:
-        yield
-    except UsageError:
-        raise
-    except damage as error:
-        raise UsageError(
-            f"Cannot read {path}: {str(error).rstrip('.')}. Check the path, or save it again."
-        ) from error

@@ -12,8 +12,9 @@ from diffuse_jax.data import columns
 from diffuse_jax.data.arrays import read_npy
 from diffuse_jax.data.cache import cached, write_rows
 from diffuse_jax.data.images import Picture, write_images
-from diffuse_jax.data.request import Examples, Request, reading, split_in
+from diffuse_jax.data.request import Examples, Request, split_in
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import reading
 
 _BATCH_ROWS = 256
 

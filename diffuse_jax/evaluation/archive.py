@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diffuse_jax.data.request import reading
 from diffuse_jax.errors import UsageError
-from diffuse_jax.storage.files import replacing
+from diffuse_jax.files import cache_folder, reading, replacing
 
 FORMAT = 1
 _HEADER = "diffuse_jax_reference"
@@ -19,8 +17,7 @@ _HEADER = "diffuse_jax_reference"
 
 def cache_path(identity: dict[str, Any]) -> Path:
     key = hashlib.sha256(json.dumps([FORMAT, identity], sort_keys=True).encode()).hexdigest()
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "diffuse-jax", "references", f"{key[:32]}.npz")
+    return cache_folder() / "references" / f"{key[:32]}.npz"
 
 
 def holds_reference(path: Path) -> bool:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from diffuse_jax.errors import UsageError
-from diffuse_jax.storage.files import read_json
+from diffuse_jax.files import read_json
 
 # ViT-L/14, the size that published Fréchet distances on DINOv2 use.
 DINOV2 = "facebook/dinov2-large"

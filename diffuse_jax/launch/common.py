@@ -3,24 +3,41 @@
 import argparse
 import itertools
 import math
+import shlex
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from diffuse_jax import cluster
 from diffuse_jax.errors import UsageError
 from diffuse_jax.models import DECODERS, Model
 from diffuse_jax.models.guidance import classifier_free
 from diffuse_jax.models.wrappers import clip, threshold
+from diffuse_jax.sampling import saved
 from diffuse_jax.storage.load import load
 
 
 def progress_bar(description: str, unit: str, **options: Any) -> Any:
     """A bar with the time remaining. In a log file, it prints a line now and then."""
     interval = 0.2 if sys.stderr.isatty() else 20.0
-    return tqdm(desc=description, unit=unit, mininterval=interval, maxinterval=60, **options)
+    options |= {"mininterval": interval, "maxinterval": 60}
+    return tqdm(desc=description, unit=unit, disable=not cluster.is_leader(), **options)
+
+
+def tracker(description: str) -> Callable[[Iterable[np.ndarray], int], Iterator[np.ndarray]]:
+    """Shows the progress through batches, given the number of examples in them all."""
+
+    def track(batches: Iterable[np.ndarray], n: int) -> Iterator[np.ndarray]:
+        with progress_bar(description, "example", total=n, delay=1) as bar:
+            for batch in batches:
+                yield batch
+                bar.update(len(batch))
+
+    return track
 
 
 def open_model(args: argparse.Namespace) -> Model:
@@ -38,22 +55,43 @@ def open_model(args: argparse.Namespace) -> Model:
     return clip(model) if args.clip else model
 
 
-def is_small(shape: tuple[int, ...]) -> bool:
-    return math.prod(shape) <= 64
+def imports(args: argparse.Namespace) -> list[str]:
+    return [word for module in args.modules for word in ("--import", module)]
 
 
-def usual_batch(shape: tuple[int, ...]) -> int:
-    return 4096 if is_small(shape) else 16
+def model_options(args: argparse.Namespace) -> list[str]:
+    """The arguments that make `open_model` give this model again."""
+    words = imports(args) + ["--clip"] * args.clip
+    if args.ema is not True:
+        words += ["--ema", str(args.ema or "none")]
+    for name in ("threshold", "guidance", "rescale", "interval"):
+        if (value := getattr(args, name)) is not None:
+            words += [f"--{name}", *map(str, np.atleast_1d(value))]
+    return words
 
 
-def each_label_in_turn(model: Model, n: int) -> np.ndarray | None:
-    return None if model.classes is None else np.arange(n, dtype=np.int32) % model.classes
+def find_sampler(args: argparse.Namespace, model: Model) -> Any:
+    """--sampler, with a saved plan in place of "tuned" or of a file's name."""
+    try:
+        return saved.find(model, args.sampler, getattr(args, "nfe", None))
+    except saved.NoPlan as missing:
+        raise UsageError(
+            f"{missing.cause} Make one with:\n  {tune_command(args, [missing.nfe])}"
+        ) from None
+
+
+def tune_command(args: argparse.Namespace, budgets: list[int]) -> str:
+    return shlex.join(
+        ["diffuse-jax", "tune", args.model, "--nfe", *map(str, budgets), *model_options(args)]
+    )
 
 
 def chosen_label(model: Model, args: argparse.Namespace) -> np.ndarray | None:
     """--label as one row of a condition."""
     if args.label is None:
-        if args.guidance is not None and (args.input or getattr(args, "latents", None)):
+        if args.guidance is not None and (
+            getattr(args, "input", None) or getattr(args, "latents", None)
+        ):
             raise UsageError("Guidance needs a class to guide towards. Add --label.")
         return None
     if model.classes is None:
@@ -61,8 +99,8 @@ def chosen_label(model: Model, args: argparse.Namespace) -> np.ndarray | None:
     return np.asarray(model.check_cond(args.label, 1))
 
 
-def new_folder(parent: str, model: str) -> Path:
-    """The first of parent/NAME, parent/NAME-2, ... that does not exist."""
+def new_folder(parent: str, model: str, ours: Callable[[Path], bool] = lambda _: False) -> Path:
+    """The first of parent/NAME, parent/NAME-2, ... that does not exist, or is `ours`."""
     name = Path(model).resolve().name
     paths = (Path(parent, name if i == 1 else f"{name}-{i}") for i in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    return next(path for path in paths if not path.exists() or ours(path))

@@ -2,107 +2,240 @@
 
 import argparse
 import dataclasses
+import functools
 import json
+import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from diffuse_jax.analysis import comparison
+from diffuse_jax.analysis.cells import Cell, cells
+from diffuse_jax.analysis.results import Comparison
 from diffuse_jax.data import Dataset, open_dataset
 from diffuse_jax.errors import UsageError
-from diffuse_jax.launch import common, report
+from diffuse_jax.evaluation import FEATURES, METRICS, Reference, get_features
+from diffuse_jax.evaluation.reference import check_metrics
+from diffuse_jax.files import digest, reading, replacing, write_text
+from diffuse_jax.launch import common, report, summaries
 from diffuse_jax.launch.config import CompareConfig
 from diffuse_jax.models import Model, Units
+from diffuse_jax.models.fingerprint import fingerprint
+from diffuse_jax.sampling import saved
+from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.sampling.solve import sample
-from diffuse_jax.storage.files import write_text
 from diffuse_jax.storage.run import RunFolder
 from diffuse_jax.training.loop import in_units
 
+CELL_FORMAT = 1
 # One sampler for each formulation, whose path the report draws if it is among those compared.
 _FORMULATIONS = ("sde", "ode", "ddpm", "ddim", "f-pndm")
+_MIN_FOR_METRICS = 256
+
+
+class Job(NamedTuple):
+    """How a comparison was asked for. `options` are the arguments that open its model and data."""
+
+    model: str
+    options: list[str]
+    code: list[str]
+    seed: int
+    out: Path
+    run: RunFolder | None
 
 
 def compare(args: argparse.Namespace, settings: CompareConfig) -> None:
     model = common.open_model(args)
-    check(model, settings)
     run = RunFolder(args.model) if RunFolder(args.model).exists() else None
-    data = open_dataset(args.data) if args.data else _own_data(run)
+    data = _given_data(args.data, model) if args.data else _own_data(run)
     if data is not None and data.shape != model.shape:
         raise UsageError(f"The model has shape {model.shape}, but the data {data.shape}.")
-    out = args.out or (Path(args.model) if run else common.new_folder("samples", args.model))
-    write_report(model, args.model, settings, args.seed, out, data, run)
+    if "tuned" in settings.samplers and not saved.saved_plans(model):
+        command = common.tune_command(args, settings.nfe or [5, 10])
+        raise UsageError(f"This model has no tuned plan yet. Make some with:\n  {command}")
+    check(model, settings, data)
+    # The same command again finds its finished cells.
+    out = Path(args.model) if run else Path("comparisons", Path(args.model).resolve().name)
+    out = args.out or (out / Path(args.config).stem if args.config else out)
+    options = common.model_options(args) + (["--data", args.data] if args.data else [])
+    write_report(model, settings, data, Job(args.model, options, args.code, args.seed, out, run))
 
 
-def check(model: Model, settings: CompareConfig) -> None:
-    settings = _complete(model, settings)
-    comparison.cells(model.process, settings.samplers, settings.nfe, settings.tolerances)
+def check(model: Model, config: CompareConfig, data: Dataset | None) -> None:
+    settings = _complete(model, config, data)
+    if named := [name for name in settings.samplers if not saved.is_saved(name)]:
+        cells(
+            model.process, named, settings.nfe, settings.tolerances, settings.steps, settings.grids
+        )
+    FEATURES[settings.features]
+    if check_metrics(settings.metrics) and data is None:
+        raise UsageError("compare.metrics need data. Add --data, or set compare.metrics=[].")
+    if settings.metrics and settings.n < 4:
+        raise UsageError("compare.metrics need at least 4 samples. Raise compare.n.")
 
 
-def write_report(
-    model: Model,
-    title: str,
-    config: CompareConfig,
-    seed: int,
-    out: Path,
-    data: Dataset | None,
-    run: RunFolder | None,
-) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    settings, key, model = _complete(model, config), jax.random.key(seed), prepare(model)
-    examples, labels = None, common.each_label_in_turn(model, settings.n)
+def write_report(model: Model, config: CompareConfig, data: Dataset | None, job: Job) -> None:
+    settings = _complete(model, config, data)
+    samplers, seeds = _samplers(model, settings), settings.seeds or [job.seed]
+    examples, labels = None, model.each_label_in_turn(settings.n)
     if data is not None:
-        size = 2 * max(settings.n, _target_size(model))
-        batch = in_units(model.units, data, data.batch(seed + 1, 0, size))
+        size = 2 * (comparison.MAX_HELD_SMALL if model.small else comparison.MAX_HELD)
+        batch = in_units(model.units, data, data.batch(1, 0, size))
         examples = batch.x
         if batch.cond is not None and labels is not None:
-            labels = batch.cond[: settings.n]  # The classes in the data's own proportions.
+            labels = np.resize(batch.cond, settings.n)  # The classes in the data's own proportions.
+    context: dict[str, Any] = {"model": fingerprint(model), "data": data and data.fingerprint}
+    context |= {"process": repr(model.process), "code": job.code}
+    score = None
+    if data is not None and settings.metrics:
+        features = get_features(settings.features, settings.weights)
+        reference = Reference.of(data, features, settings.reference_n, common.tracker("reference"))
+        context["scores"] = [reference.identity, settings.metrics]
 
-    def track(cells: list[comparison.Cell]) -> Iterator[comparison.Cell]:
-        # An adaptive solve's calls are not known ahead, so the bar assumes a usual number.
-        costs = [cell.budget or 60 for cell in cells]
-        with common.progress_bar("compare", "call", total=sum(costs)) as bar:
-            for cell, cost in zip(cells, costs, strict=True):
-                bar.set_postfix_str(f"{cell.name} {cell.setting}", refresh=False)
-                yield cell
-                bar.update(cost)
+        def score(batches: Iterator[np.ndarray]) -> dict[str, Any]:
+            return reference.score(map(model.units.to_data, batches), settings.metrics)
 
+    (job.out / "cells").mkdir(parents=True, exist_ok=True)
+    spread = model.on_devices()
     result = comparison.compare(
-        model, key, **dataclasses.asdict(settings), data=examples, cond=labels, track=track
+        spread,
+        [jax.random.key(seed) for seed in seeds],
+        samplers=samplers,
+        **{name: getattr(settings, name) for name in _PASSED},
+        data=examples,
+        cond=labels,
+        score=score,
+        keep=functools.partial(_keep, job.out / "cells", context),
+        track=_track,
     )
-    paths = _paths(model, key, result, labels)
-    write_text(out / "comparison.json", json.dumps(report.rows(result), indent=1) + "\n")
-    page = report.render(title, model, result, paths, data is not None, run)
-    write_text(out / "report.html", page)
-    print(report.summary(result), f"Wrote {out / 'report.html'}.", sep="\n")
+    provenance = {
+        "model": job.model,
+        "model_fingerprint": context["model"],
+        "data": data and data.source,
+        "data_fingerprint": context["data"],
+        "features": settings.features if settings.metrics else None,
+        "device": f"{jax.local_device_count()} × {jax.devices()[0].device_kind}",
+        "version": ", ".join(f"{name} {version(name)}" for name in ("diffuse-jax", "jax")),
+    }
+    rows = summaries.rows(
+        result, seeds, lambda c, seed: provenance | {"command": _command(job, settings, c, seed)}
+    )
+    paths = _paths(model, jax.random.key(seeds[0]), result, labels)
+    page = report.render(job.model, model, result, paths, settings, seeds, provenance, job.run)
+    files = {
+        "comparison.json": summaries.to_json(result),
+        "comparison.csv": rows,
+        "comparison.tex": summaries.to_latex(result, settings.n, len(seeds), settings.features),
+        "report.html": page,
+    }
+    for name, text in files.items():
+        write_text(job.out / name, text)
+    print(summaries.to_text(result), f"Wrote {job.out / 'report.html'}.", sep="\n")
 
 
-def _complete(model: Model, settings: CompareConfig) -> Any:
-    small = common.is_small(model.shape)
+_PASSED = (
+    "n",
+    "nfe",
+    "steps",
+    "grids",
+    "tolerances",
+    "reference_tolerance",
+    "error_n",
+    "batch_size",
+)
+
+
+def _complete(model: Model, settings: CompareConfig, data: Dataset | None) -> Any:
+    small = model.small
+    n = settings.n or (2048 if small else 16)
     defaults: dict[str, Any] = {
-        "n": 2048 if small else 16,
-        "batch_size": common.usual_batch(model.shape),
-        "nfe": [12, 25, 50, 100] if small else [12, 20, 40],
+        "n": n,
+        "error_n": min(n, 4096 if small else 64),
+        "batch_size": model.usual_batch * jax.local_device_count(),
+        "nfe": [] if settings.steps else [12, 25, 50, 100] if small else [12, 20, 40],
+        "steps": [],
+        "grids": [None],
         "reference_tolerance": 1e-5 if small else 1e-4,
+        "metrics": list(METRICS)
+        if data is not None and not small and n >= _MIN_FOR_METRICS
+        else [],
     }
     unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     return dataclasses.replace(settings, **unset)
 
 
-def _target_size(model: Model) -> int:
-    return 16384 if common.is_small(model.shape) else 1024
+def _samplers(model: Model, settings: CompareConfig) -> list[Any]:
+    """Names, and the plans that "tuned" and file names stand for."""
+    found = [saved.find(model, name, None) for name in settings.samplers if name != "tuned"]
+    return found + (
+        saved.saved_plans(model) if settings.tuned or "tuned" in settings.samplers else []
+    )
+
+
+def _keep(
+    folder: Path, context: Any, description: Any, make: Callable[[], comparison.Arrays]
+) -> comparison.Arrays:
+    """A finished cell is a file, named by all that it depends on."""
+    described = json.dumps({"format": CELL_FORMAT, **context, **description}, sort_keys=True)
+    path = folder / f"{digest(described.encode())}.npz"
+    if path.exists():
+        with reading(path), np.load(path) as file:
+            return dict(file)
+    arrays: Any = make()
+    with replacing(path) as out:
+        np.savez(out, description=described, **arrays)
+    return arrays
+
+
+def _track(todo: list[Cell]) -> Iterator[Cell]:
+    with common.progress_bar("compare", "call", total=sum(cell.cost for cell in todo)) as bar:
+        for cell in todo:
+            bar.set_postfix_str(f"{cell.name} {cell.setting}", refresh=False)
+            yield cell
+            bar.update(cell.cost)
+
+
+def _command(job: Job, settings: Any, cell: Cell, seed: int) -> str:
+    """The command that makes this one row again."""
+    name = cell.sampler.source if isinstance(cell.sampler, Plan) else str(cell.sampler)
+    own = {"samplers": [name], "tuned": False, "seeds": [seed], "nfe": []}
+    own |= {
+        "steps": [cell.steps] if cell.steps else [],
+        "grids": [cell.grid] if cell.grid else None,
+    }
+    values = dataclasses.asdict(settings) | own
+    overrides = [
+        f"compare.{key}={json.dumps(value, separators=(',', ':'))}" for key, value in values.items()
+    ]
+    return shlex.join(
+        ["diffuse-jax", "compare", job.model, *job.options, *overrides, "--out", "again"]
+    )
+
+
+def _given_data(source: str, model: Model) -> Dataset:
+    if (
+        model.units.image
+        and len(model.shape) == 3
+        and model.shape[2] in (1, 3)
+        and Path(source).is_dir()
+    ):
+        return open_dataset(source, size=model.shape[:2], channels=model.shape[2])
+    return open_dataset(source)
 
 
 def _own_data(run: RunFolder | None) -> Dataset | None:
     if run is None or (record := run.read())["source"] is None:
         return None
     try:
-        data = open_dataset(record["source"], record["identity"]["classes"] is not None)
+        labelled = record["identity"]["classes"] is not None
+        data = open_dataset(record["source"], labelled, **record["options"])
     except UsageError as error:
         warnings.warn(f"Comparing without data; --data can give them. {error}", stacklevel=1)
         return None
@@ -115,15 +248,17 @@ def _own_data(run: RunFolder | None) -> Dataset | None:
 
 
 def _paths(
-    model: Model, key: jax.Array, result: comparison.Comparison, labels: np.ndarray | None
+    model: Model, key: jax.Array, result: Comparison, labels: np.ndarray | None
 ) -> dict[str, Solution]:
-    groups = result.by_sampler()
-    names = [name for name in _FORMULATIONS if name in groups] or list(groups)[:5]
-    small = common.is_small(model.shape)
-    n = min(len(result.results[0].samples), 16 if small else 1)
-    cond, model = None if labels is None else labels[:n], model.replace(units=Units())
+    cells = {name: group[-1].cell for name, group in result.by_sampler().items()}
+    cells = {name: cell for name, cell in cells.items() if not isinstance(cell.sampler, Plan)}
+    names = [name for name in _FORMULATIONS if name in cells] or list(cells)[:5]
+    n = min(len(result.results[0].samples), 16 if model.small else 1)
+    cond, model = None if labels is None else labels[:n], prepare(model.replace(units=Units()))
     paths = {}
     for name in common.progress_bar("trajectories", "sampler", iterable=names):
-        sampler = groups[name][-1].cell.sampler
-        paths[name] = sample(model, key, n, sampler, 40 if small else 20, cond=cond, full=True)
+        cell, steps = cells[name], 40 if model.small else 20
+        paths[name] = sample(
+            model, key, n, cell.sampler, steps, grid=cell.grid, cond=cond, full=True
+        )
     return paths

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from diffuse_jax.errors import UsageError, check_count, unknown
+from diffuse_jax.launch.distributed import DistributedConfig
 from diffuse_jax.training.settings import TrainSettings
 
 _PACKAGE = Path(__file__).parents[1]
@@ -22,6 +23,17 @@ _PARTS = {"process": "vp", "network": "auto"}
 class DataConfig:
     source: str = "???"
     conditional: bool = False
+    held_out: str | None = None
+    size: Any = None
+    channels: int | None = None
+    split: str | None = None
+    column: Any = None
+    label_column: str | None = None
+
+    def options(self) -> dict[str, Any]:
+        """The keywords of `open_dataset`."""
+        names = ("size", "channels", "split", "column", "label_column")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclasses.dataclass
@@ -34,18 +46,30 @@ class CompareConfig:
             *("f-pndm", "s-pndm", "plms", "prk", "fon", "ipndm", "unipc"),
         ]
     )
+    tuned: bool = True
+    grids: list[str] | None = None
     nfe: list[int] | None = None
+    steps: list[int] | None = None
     tolerances: list[float] = dataclasses.field(default_factory=lambda: [1e-1, 1e-2, 1e-3])
-    reference_tolerance: float | None = None
+    seeds: list[int] | None = None
     n: int | None = None
+    error_n: int | None = None
+    reference_tolerance: float | None = None
+    metrics: list[str] | None = None
+    features: str = "pixels"
+    weights: str | None = None
+    reference_n: int | None = None
     batch_size: int | None = None
 
     def check(self) -> None:
-        for name in ("n", "batch_size"):
+        for name in ("n", "error_n", "reference_n", "batch_size"):
             if getattr(self, name) is not None:
-                check_count(f"compare.{name}", getattr(self, name), 1, 1_000_000)
-        for budget in self.nfe or ():
-            check_count("Each of compare.nfe", budget)
+                check_count(f"compare.{name}", getattr(self, name), 1, 10_000_000)
+        for name in ("nfe", "steps", "seeds"):
+            for value in getattr(self, name) or ():
+                check_count(f"Each of compare.{name}", value, 0 if name == "seeds" else 1)
+        if self.seeds is not None and not 0 < len(set(self.seeds)) == len(self.seeds):
+            raise UsageError(f"compare.seeds must list different seeds, got {self.seeds}.")
         if not all(t is None or t > 0 for t in (*self.tolerances, self.reference_tolerance)):
             raise UsageError("compare.tolerances and compare.reference_tolerance must be above 0.")
 
@@ -57,8 +81,12 @@ class Config:
     process: dict[str, Any] = dataclasses.field(default_factory=dict)
     network: dict[str, Any] = dataclasses.field(default_factory=dict)
     predicts: str = "v"
+    sigma_data: float | None = None
+    learned_variance: bool = False
     train: TrainSettings = dataclasses.field(default_factory=TrainSettings)
     compare: CompareConfig = dataclasses.field(default_factory=CompareConfig)
+    distributed: DistributedConfig = dataclasses.field(default_factory=DistributedConfig)
+    sweep: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(dataclasses.asdict(self))
@@ -70,27 +98,44 @@ def preset_names() -> list[str]:
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """The file or preset `source`, with `key.subkey=value` overrides, checked."""
+    config = _merge(_read(source), overrides)
+    check_count("seed", config.seed, 0)
+    config.train.check()
+    config.distributed.check()
+    return config
+
+
+def load_comparison(source: str | None, overrides: Sequence[str]) -> CompareConfig:
+    """The `compare` section of the file or preset `source`, or the default one, with overrides."""
+    for override in overrides:
+        if not override.startswith("compare."):
+            raise UsageError(f"Only compare.* keys apply here, such as compare.n=64: {override}")
+    content = OmegaConf.create() if source is None else _read(source)
+    for key in content.keys() - {field.name for field in dataclasses.fields(Config)}:
+        raise UsageError(f"{source} has the key {key!r} at its top. Put it under 'compare:'.")
+    section = content.get("compare", {})
+    return _merge(OmegaConf.create({"data": {"source": ""}, "compare": section}), overrides).compare
+
+
+def load_sweep(source: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """The `sweep` section, as the values of each dotted key."""
+
+    def flatten(section: Any, prefix: str) -> dict[str, Any]:
+        if not isinstance(section, dict):
+            return {prefix[:-1]: section}
+        return {
+            k: v for key in section for k, v in flatten(section[key], f"{prefix}{key}.").items()
+        }
+
+    return flatten(_merge(_read(source), ["data.source=any", *overrides]).sweep, "")
+
+
+def _read(source: str) -> DictConfig:
     path = Path(source).expanduser()
     if not path.is_file():
         if source not in preset_names():
             raise UsageError(f"{source} is not a file. {unknown('preset', source, preset_names())}")
         path = PRESETS / f"{source}.yaml"
-    config = _merge(_read(path), overrides)
-    check_count("seed", config.seed, 0)
-    config.train.check()
-    return config
-
-
-def override_comparison(overrides: Sequence[str], stored: Path | None) -> CompareConfig:
-    """The `compare` section of the `stored` config, or the default one, with overrides."""
-    for override in overrides:
-        if not override.startswith("compare."):
-            raise UsageError(f"Only compare.* keys apply here, such as compare.n=64: {override}")
-    section = _read(stored).get("compare", {}) if stored and stored.is_file() else {}
-    return _merge(OmegaConf.create({"data": {"source": ""}, "compare": section}), overrides).compare
-
-
-def _read(path: Path) -> DictConfig:
     try:
         with path.open("rb") as file:  # From bytes, YAML finds the encoding itself.
             content = OmegaConf.load(file)
@@ -131,11 +176,13 @@ def _merge(base: DictConfig, overrides: Sequence[str]) -> Config:
 def _normalise(layer: DictConfig) -> None:
     """`process: vp` is short for `process: {name: vp}`, and an empty section sets nothing."""
     for key, value in list(layer.items_ex(resolve=False)):
-        if value is None and key in ("data", "train", "compare", *_PARTS):
+        if value is None and key in ("data", "train", "compare", "distributed", "sweep", *_PARTS):
             del layer[key]
         elif key in _PARTS and not isinstance(value, DictConfig):
             layer[key] = {"name": value}
-        elif key == "train" and isinstance(value, DictConfig):
+        elif key == "distributed" and value == "auto":
+            layer[key] = {"coordinator": value}
+        elif key in ("train", "compare") and isinstance(value, DictConfig):
             for name, number in value.items_ex(resolve=False):
                 if isinstance(number, float) and number.is_integer():  # As in steps: 1e5.
                     value[name] = int(number)

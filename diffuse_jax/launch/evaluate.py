@@ -1,9 +1,9 @@
 """`diffuse-jax evaluate`: samples against data, or a model's bits per dimension on data."""
 
 import argparse
+import contextlib
 import json
 import warnings
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,18 @@ import numpy as np
 
 from diffuse_jax.analysis import pictures
 from diffuse_jax.data import TOYS, Dataset, open_dataset
-from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.data.request import MissingSplit
+from diffuse_jax.errors import UsageError
 from diffuse_jax.evaluation import Reference, archive, get_features
 from diffuse_jax.evaluation.bits import bits_per_dimension
 from diffuse_jax.evaluation.examples import conform, examples, pick
 from diffuse_jax.evaluation.features import rebatch
 from diffuse_jax.evaluation.neighbours import Neighbours, nearest_neighbours
-from diffuse_jax.evaluation.reference import ENDLESS_COUNT, Track, count
+from diffuse_jax.evaluation.reference import ENDLESS_COUNT, count
+from diffuse_jax.files import replacing, write_text
 from diffuse_jax.launch import common
-from diffuse_jax.launch.evaluate_arguments import METRICS
+from diffuse_jax.launch.arguments import METRICS
 from diffuse_jax.models.fingerprint import weights_fingerprint
-from diffuse_jax.storage.files import replacing, write_text
 from diffuse_jax.storage.load import load
 
 _RECORD, _PICTURE = "evaluation.json", "neighbours.png"
@@ -38,9 +39,6 @@ def evaluate(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None and getattr(args, name) is not False:
             kind = "a model" if of_model else "samples"
             raise UsageError(f"{_flag(name)} does not apply to {kind}. Leave it out.")
-    for name in ("n", "batch_size", "reference_n"):
-        if getattr(args, name) is not None:
-            check_count(_flag(name), getattr(args, name))
     out = args.out or common.new_folder("evaluations", args.subject)
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file. Give a folder as --out.")
@@ -70,11 +68,11 @@ def _scores(args: argparse.Namespace, out: Path) -> dict[str, Any]:
         reference = Reference.load(args.reference, features)
         _check_samples(samples, tuple(reference.identity["shape"]), reference.identity["image"])
     else:
-        reference = Reference.of(data, features, args.reference_n, _tracker("reference"))
+        reference = Reference.of(data, features, args.reference_n, common.tracker("reference"))
 
     n, metrics = count(samples, args.n, ENDLESS_COUNT), args.metrics or METRICS
     batches = rebatch(examples(samples, n), features.batch_size)
-    rows = reference.extract(_tracker("samples")(batches, n))
+    rows = reference.extract(common.tracker("samples")(batches, n))
     record: dict[str, Any] = {
         "samples": {"source": samples.source, "data": samples.fingerprint, **samples.options},
         "reference": {"source": args.reference, **reference.identity},
@@ -172,10 +170,10 @@ def _bits(args: argparse.Namespace) -> dict[str, Any]:
             "Only one of the model and the data is of 8-bit images, so their units differ. Give "
             "data like those the model was trained on."
         )
-    n = count(data, args.n or (4096 if common.is_small(model.shape) else 256), ENDLESS_COUNT)
-    size, key = args.batch_size or common.usual_batch(model.shape), jax.random.key(args.seed)
+    n = count(data, args.n or (4096 if model.small else 256), ENDLESS_COUNT)
+    size, key = args.batch_size or model.usual_batch, jax.random.key(args.seed)
     bits = bits_per_dimension(
-        model, data, key, n, size, _tracker("likelihood"), rtol=tolerance, atol=tolerance
+        model, data, key, n, size, common.tracker("likelihood"), rtol=tolerance, atol=tolerance
     )
     return {
         "model": {"source": args.subject, "weights": weights_fingerprint(model)},
@@ -206,11 +204,8 @@ def _held_out(args: argparse.Namespace, labelled: bool) -> Dataset:
     if args.split is not None or args.reference in TOYS:
         return split(args.split)
     for name in ("test", "validation"):
-        try:
+        with contextlib.suppress(MissingSplit):
             return split(name)
-        except UsageError as error:
-            if "has no split" not in str(error):
-                raise
     warnings.warn(
         f"{args.reference} has no test split. If the model was trained on it, the score flatters.",
         stacklevel=1,
@@ -224,16 +219,6 @@ def _is_model(subject: str) -> bool:
         return any((path / name).is_file() for name in _MODEL_FILES)
     data = subject.startswith("hf:") or path.suffix.lower() in (".npz", ".npy", ".parquet")
     return len(path.parts) == 2 and not data and not path.parent.is_dir()  # A hub id.
-
-
-def _tracker(description: str) -> Track:
-    def track(batches: Iterable[np.ndarray], n: int) -> Iterator[np.ndarray]:
-        with common.progress_bar(description, "example", total=n, delay=1) as bar:
-            for batch in batches:
-                yield batch
-                bar.update(len(batch))
-
-    return track
 
 
 def _table(scores: dict[str, Any]) -> str:

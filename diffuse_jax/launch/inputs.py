@@ -6,8 +6,8 @@ import numpy as np
 
 from diffuse_jax.data.files import read_numpy
 from diffuse_jax.data.images import Picture, read_image
-from diffuse_jax.data.request import reading
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import reading
 from diffuse_jax.models import Model
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from diffuse_jax.analysis import pictures
 from diffuse_jax.analysis.distances import rms_error
-from diffuse_jax.data.files import reading
 from diffuse_jax.errors import UsageError
-from diffuse_jax.launch import common, inputs, pictures
-from diffuse_jax.launch.results import Results, fingerprint
+from diffuse_jax.files import reading, replacing
+from diffuse_jax.launch import common, inputs
+from diffuse_jax.launch.results import Results, settings_of
 from diffuse_jax.models import Model
+from diffuse_jax.models.fingerprint import weights_fingerprint
 from diffuse_jax.sampling import solve
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.scan import prepare
@@ -31,9 +33,13 @@ def invert(args: argparse.Namespace) -> None:
     grid = default_grid(model.process, sampler, args.grid) or model.process.default_grid
     method, times = schedule(model.process, sampler, args.steps, None, None, grid)
     require_invertible(method)
-    results, weights = Results(args, model, "latents"), fingerprint(model)
+    folder = args.out or common.new_folder("samples", args.model)
+    results = Results(
+        folder / "latents.npz", "latents.json", settings_of(args, model), args.overwrite
+    )
+    folder.mkdir(parents=True, exist_ok=True)
 
-    size, steps = args.batch_size or common.usual_batch(model.shape), len(times) - 1
+    size, steps = args.batch_size or model.usual_batch, len(times) - 1
     total = 2 * method.nfe * -(-len(x) // size) if isinstance(method, Plan) else None
     model, state = prepare(model), model.units.from_data(x)
     with common.progress_bar("invert", "call", total=total) as bar:
@@ -42,15 +48,17 @@ def invert(args: argparse.Namespace) -> None:
         back = np.asarray(solve.solve(model, latents, sampler, steps, **options))
         bar.total = bar.n
 
-    made = {"format": FORMAT, "sampler": str(sampler), "steps": steps, "grid": grid}
+    made: Any = {"format": FORMAT, "sampler": str(sampler), "steps": steps, "grid": grid}
     made |= {
         "model": json.dumps({name: getattr(args, name) for name in _MODEL_OPTIONS}),
-        "weights": weights,
+        "weights": weights_fingerprint(model),
     }
-    results.save(*jax.tree.leaves(latents), **made)
-    shown = pictures.to_uint8(back) if model.units.image else model.units.to_data(back)
-    pictures.save_overview(model, shown, results.folder / "round-trip.png")
-    print(f"Wrote {results.file}. The round trip's RMS error is {rms_error(back, state):.1e}.")
+    with replacing(results.path) as file:
+        np.savez(file, *jax.tree.leaves(latents), **made)
+    results.note()
+    shown = pictures.as_stored(model, model.units.to_data(back))
+    pictures.save_overview(model, shown, folder / "round-trip.png")
+    print(f"Wrote {results.path}. The round trip's RMS error is {rms_error(back, state):.1e}.")
 
 
 def adopt_settings(args: argparse.Namespace) -> None:
@@ -72,7 +80,7 @@ def adopt_settings(args: argparse.Namespace) -> None:
 
 def read_latents(path: Path, model: Model) -> Any:
     with reading(path), np.load(path) as file:
-        if file["weights"] != fingerprint(model):
+        if file["weights"] != weights_fingerprint(model):
             warnings.warn(
                 f"{path} was made with other weights, so it leads elsewhere.", stacklevel=1
             )

@@ -1,8 +1,7 @@
-"""A comparison as one self-contained HTML page, as JSON, and as a table for the terminal."""
+"""A comparison as one self-contained HTML page."""
 
 import base64
 import io
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,41 +11,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from diffuse_jax.analysis import figures
-from diffuse_jax.analysis.comparison import Comparison
-from diffuse_jax.launch import pictures
+from diffuse_jax.analysis import figures, pictures
+from diffuse_jax.analysis.results import Comparison
+from diffuse_jax.launch import summaries
+from diffuse_jax.launch.config import CompareConfig
 from diffuse_jax.models import Model
 from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.storage.run import RunFolder
-
-
-def rows(comparison: Comparison) -> dict[str, Any]:
-    def number(value: float | None) -> float | None:
-        return value if value is not None and math.isfinite(value) else None
-
-    return {
-        "floors": comparison.floors,
-        "results": [
-            {
-                "sampler": result.cell.name,
-                "setting": result.cell.setting,
-                "nfe": result.nfe,
-                "error": number(result.error),
-                "sliced_wasserstein": number(result.distance),
-            }
-            for result in comparison.results
-        ],
-    }
-
-
-def summary(comparison: Comparison) -> str:
-    """Each sampler at its largest budget."""
-    lines = [f"{'sampler':<22}{'calls':>6}{'ODE error':>11}{'sliced Wasserstein':>20}"]
-    for name, (*_, best) in comparison.by_sampler().items():
-        error = "-" if best.error is None else f"{best.error:.1e}"
-        lines.append(f"{name:<22}{best.nfe:>6}{error:>11}{best.distance:>20.3f}")
-    chance = f"{min(comparison.floors):.3f} to {max(comparison.floors):.3f}"
-    return "\n".join([*lines, f"{'a perfect sampler':<39}{chance:>20}"])
 
 
 def render(
@@ -54,27 +25,32 @@ def render(
     model: Model,
     comparison: Comparison,
     paths: Mapping[str, Solution],
-    has_data: bool,
+    settings: CompareConfig,
+    seeds: list[int],
+    provenance: Mapping[str, Any],
     run: RunFolder | None,
 ) -> str:
-    target = "data" if has_data else "converged ODE samples from other noise"
-    n = len(comparison.results[0].samples)
-    sets = {target: comparison.target[:n]} | {
+    target = "data" if provenance["data_fingerprint"] else "converged ODE samples from other noise"
+    shown = len(comparison.results[0].samples)
+    sets = {target: comparison.target[:shown]} | {
         f"{name}, {best.nfe} calls": best.samples
         for name, (*_, best) in comparison.by_sampler().items()
     }
     draw = _draw_images if model.decode or pictures.is_picture(model.shape) else _draw_points
     samples, trajectories = draw(model, sets, paths, comparison.target)
     config = run and run.path / "config.yaml"
+    plotted = filter(comparison.has, ("error", "sliced_wasserstein", "frechet", "kernel"))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return templates.get_template("report.html.j2").render(
         title=title,
         model=model,
-        device=jax.devices()[0].device_kind,
-        n=n,
+        settings=settings,
+        seeds=seeds,
+        provenance=provenance,
         target=target,
         comparison=comparison,
-        errors=_embed(figures.errors(comparison)),
+        tables=summaries.by_measure(comparison),
+        plots={measure: _embed(figures.errors(comparison, [measure])) for measure in plotted},
         samples=samples,
         trajectories=trajectories,
         loss=run and _embed(figures.loss(run.metrics())),
@@ -88,9 +64,8 @@ def _draw_points(model: Model, sets: Any, paths: Any, like: np.ndarray) -> tuple
         name: (path.times, *jax.tree.map(model.units.to_data, (path.states, path.x0)))
         for name, path in paths.items()
     }
-    return {"": _embed(figures.samples(sets, like))}, {
-        "": _embed(figures.trajectories(lines, like))
-    }
+    drawn = {"": _embed(figures.trajectories(lines, like))} if lines else {}
+    return {"": _embed(figures.samples(sets, like))}, drawn
 
 
 def _draw_images(model: Model, sets: Any, paths: Any, like: np.ndarray) -> tuple[Any, Any]:

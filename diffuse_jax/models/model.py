@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
+from diffuse_jax.cluster import data_mesh
 from diffuse_jax.errors import UsageError, unknown
 from diffuse_jax.models.predictions import COEFFICIENTS, Prediction, from_output, to_output
 from diffuse_jax.numerics import as_float, is_traced
@@ -127,7 +130,7 @@ class Model:
     ) -> tuple[Prediction, Any]:
         """Also the learned variance, from 0 at DDPM's small one to 1 at its large one, or None."""
         x = as_float(x)
-        output, half = self._halves(x, t, cond, None)
+        output, half = self.halves(x, t, cond, None)
         if needed and half is None:
             raise UsageError(
                 "A learned variance needs a network that outputs twice the channels, and this one "
@@ -138,14 +141,15 @@ class Model:
 
     def denoise(self, x: Any, t: Any, cond: Any = None) -> tuple[jax.Array, jax.Array | None]:
         """x̂_0, and the variance half of the output or None: what a wrapper passes on."""
-        output, half = self._halves(x, t, cond, None)
+        output, half = self.halves(x, t, cond, None)
         return from_output(self.predicts, output, x, self.level(x, t)).x0, half
 
     def output(self, x: Any, t: Any, cond: Any = None, key: jax.Array | None = None) -> jax.Array:
         """The network's own prediction, in the precision of `x`, without any variance half."""
-        return self._halves(x, t, cond, key)[0]
+        return self.halves(x, t, cond, key)[0]
 
-    def _halves(self, x: Any, t: Any, cond: Any, key: Any) -> tuple[jax.Array, jax.Array | None]:
+    def halves(self, x: Any, t: Any, cond: Any, key: Any) -> tuple[jax.Array, jax.Array | None]:
+        """The network's own prediction, and its variance half or None."""
         x = self.check_batch(x)
         if jnp.shape(t) not in ((), (len(x),)):
             raise UsageError(f"t must be a scalar or have shape ({len(x)},), got {jnp.shape(t)}.")
@@ -200,6 +204,39 @@ class Model:
         if prepare is None:
             return self
         return self.replace(apply=_Prepared(self.apply), params=prepare(self.params))
+
+    def on_devices(self, devices: Sequence[Any] | None = None) -> "Model":
+        """A copy on each device, by default of this host. Samplers split batches among them."""
+        devices = jax.local_devices() if devices is None else devices
+        if len(devices) == 1:
+            return jax.device_put(self, devices[0]) if devices != jax.local_devices() else self
+        return jax.device_put(self, NamedSharding(data_mesh(devices), PartitionSpec()))
+
+    def spread(self, tree: Any) -> Any:
+        """Batches, split among the devices of `on_devices` if those divide them."""
+        sharding = (
+            getattr(next(iter(jax.tree.leaves(self)), None), "sharding", None)
+            if not is_traced((self, tree))
+            else None
+        )
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.axis_names != ("data",):
+            return tree
+        by_example = sharding.update(spec=PartitionSpec("data"))
+        return jax.tree.map(
+            lambda a: a if len(a) % sharding.mesh.size else jax.device_put(a, by_example), tree
+        )
+
+    @property
+    def small(self) -> bool:
+        """Whether examples are points, which come by the thousand, and not images or signals."""
+        return math.prod(self.shape) <= 64
+
+    @property
+    def usual_batch(self) -> int:
+        return 4096 if self.small else 16
+
+    def each_label_in_turn(self, n: int) -> np.ndarray | None:
+        return None if self.classes is None else np.arange(n, dtype=np.int32) % self.classes
 
     @property
     def inner(self) -> "Model | None":

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from diffuse_jax.models.predictions import output_scale
+from diffuse_jax.models.predictions import Prediction, output_scale, to_output
 from diffuse_jax.numerics import per_example
 from diffuse_jax.processes import LinearProcess, Process
 
@@ -17,6 +18,9 @@ class Preconditioned:
     c_out is the target's standard deviation, so the network's input and output have unit scale on
     every process. Where α² + σ² = 1, both factors are 1 for "eps", "x0" and "v".
 
+    With `sigma_data` = d, it is EDM's preconditioning whatever the prediction type:
+    x̂_0 = (α d² x + σ d n F(x/n))/n², with n² = α² d² + σ².
+
     On a general `SDE`, the network gives the ODE's velocity f − ½g²·score. Late in the process
     those two terms are large and nearly cancel, so an error in the score itself would swamp it.
     """
@@ -24,6 +28,7 @@ class Preconditioned:
     network: Any
     process: Process
     predicts: str
+    sigma_data: float | None = None
 
     def __call__(
         self, params: Any, x: jax.Array, t: jax.Array, cond: Any, key: jax.Array | None = None
@@ -37,8 +42,19 @@ class Preconditioned:
             return (
                 2 * (process.drift(x, t) - network(x)) / per_example(process.diffusion(t), x) ** 2
             )
-        level = process.level(t).like(x)
-        return output_scale(self.predicts, level) * network(x / level.norm)
+        level, d = process.level(t).like(x), self.sigma_data
+        norm = level.norm if d is None else jnp.hypot(level.alpha * d, level.sigma)
+        x = x / norm
+        f = network(x)
+        doubled = f.shape == (*x.shape[:-1], 2 * x.shape[-1])
+        f, *variance = jnp.split(f, 2, axis=-1) if doubled else (f,)
+        if d is None:
+            output = output_scale(self.predicts, level) * f
+        else:
+            signal, noise = level.alpha * d / norm, level.sigma / norm
+            estimates = Prediction(d * (signal * x + noise * f), noise * x - signal * f)
+            output = to_output(self.predicts, estimates, level)
+        return jnp.concatenate([output, *variance], axis=-1)
 
     def prepare(self, params: Any) -> Any:
         return self.network.prepare(params)

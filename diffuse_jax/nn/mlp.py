@@ -24,6 +24,7 @@ class MLP(nnx.Module):
         depth: int = 3,
         dropout: float = 0.0,
         activation: str = "silu",
+        out_channels: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.shape = checks.check_counts("shape", shape)
@@ -31,11 +32,15 @@ class MLP(nnx.Module):
         self.dropout = checks.check_dropout(dropout)
         self.activation = checks.check_choice("activation", activation, ACTIVATIONS)
         width, depth = check_count("width", width), check_count("depth", depth)
-        size = math.prod(self.shape)
+        size, last = (
+            math.prod(self.shape),
+            checks.check_optional_count("out_channels", out_channels),
+        )
+        self.out_shape = (*self.shape[:-1], last) if last else self.shape
         self.embedding = Embedding(Sinusoids(32), width, self.classes, rngs=rngs)
         self.stem = Dense(size, width, gain=2, rngs=rngs)
         self.layers = nnx.List([Dense(width, width, rngs=rngs) for _ in range(depth)])
-        self.head = Dense(width, size, gain=0, rngs=rngs)
+        self.head = Dense(width, math.prod(self.out_shape), gain=0, rngs=rngs)
 
     def __call__(
         self,
@@ -51,4 +56,4 @@ class MLP(nnx.Module):
         h = self.stem(x.reshape(len(x), math.prod(self.shape)))
         for number, layer in enumerate(self.layers):
             h += layer(dropout(activate(h + context), self.dropout, key, number))
-        return widen(self.head(activate(h))).reshape(x.shape)
+        return widen(self.head(activate(h))).reshape(len(x), *self.out_shape)

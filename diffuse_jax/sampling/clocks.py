@@ -10,9 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from diffuse_jax.models import Model
+from diffuse_jax.numerics import per_example
 from diffuse_jax.processes import LinearProcess, Process
 from diffuse_jax.sampling.integrators import Settings
 from diffuse_jax.sampling.rules import ode_velocity, reverse_drift
+
+
+def ode_field(model: Model, x: jax.Array, t: Any, cond: Any, eta: float = 0.0) -> jax.Array:
+    """f − ½ (1 + η²) g² ∇log p, for any drift."""
+    push = 0.5 * (1 + eta**2) * per_example(model.process.diffusion(t), x) ** 2
+    return model.process.drift(x, t) - push * model.score(x, t, cond)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +40,7 @@ class Clock:
         """The drift of y in u."""
         process, eta, t = self.process, self.eta, self.time(u)
         if not isinstance(process, LinearProcess):
-            push = 0.5 * (1 + eta**2) * process.diffusion(t) ** 2 * model.score(y, t, cond)
-            return push - process.drift(y, t)
+            return -ode_field(model, y, t, cond, eta)
         prediction, level = model.predict(y, t, cond), process.level(t)
         return -(reverse_drift(prediction, level, eta) if eta else ode_velocity(prediction, level))
 

@@ -6,9 +6,45 @@ from typing import Any
 import jax
 import numpy as np
 
-from diffuse_jax.processes import LinearProcess
+from diffuse_jax.processes import Process
+from diffuse_jax.sampling.bands import Bands
 
 _STATIC = {"static": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """How a tuned plan did on held-out noise, beside the best classical sampler.
+
+    Attributes:
+        model: The fingerprint of the model that it was fitted to.
+        held_out: The number of examples that the errors are means over.
+        won: Whether the plan is the fitted one, and not the classical sampler's.
+    """
+
+    model: str
+    budget: int
+    held_out: int
+    error: float | None
+    error_se: float | None
+    classical: str
+    classical_error: float | None
+    classical_error_se: float | None
+    won: bool
+
+    def __str__(self) -> str:
+        ours, theirs = (
+            "not finite" if error is None else f"{error:.3g} ± {spread:.1g}"
+            for error, spread in (
+                (self.error, self.error_se),
+                (self.classical_error, self.classical_error_se),
+            )
+        )
+        verdict = "" if self.won else " The fit is no better, so the plan is that sampler's."
+        return (
+            f"The fit's error at {self.budget} calls is {ours} on {self.held_out} held-out "
+            f"samples. The best classical sampler's is {theirs} ({self.classical}).{verdict}"
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +63,10 @@ class Plan:
         draws: For each matrix, the number of the draw in each noise column.
         times: The grid.
         states: The calls whose inputs make up the trajectory.
+        bands: If given, `matrices` have a last axis of bands, and act on coefficients.
+        offsets: With `bands`, the coefficients that each matrix adds to register 0.
+        fit: For a plan from `dj.tune`, its model and its errors.
+        source: The file that it was read from.
     """
 
     matrices: Any
@@ -36,8 +76,12 @@ class Plan:
     draws: tuple[tuple[int, ...], ...] = dataclasses.field(metadata=_STATIC)
     times: tuple[float, ...] = dataclasses.field(metadata=_STATIC)
     states: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-    process: LinearProcess = dataclasses.field(metadata=_STATIC)
+    process: Process = dataclasses.field(metadata=_STATIC)
     name: str = dataclasses.field(metadata=_STATIC)
+    bands: Bands | None = None
+    offsets: Any = None
+    fit: Fit | None = dataclasses.field(default=None, metadata=_STATIC)
+    source: str | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def nfe(self) -> int:

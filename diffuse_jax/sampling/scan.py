@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse_jax.models import Model
+from diffuse_jax.models import Model, Prediction
 from diffuse_jax.numerics import draw_normal, is_traced
+from diffuse_jax.processes import LinearProcess
 from diffuse_jax.sampling import lanes
+from diffuse_jax.sampling.bands import Bands
+from diffuse_jax.sampling.clocks import ode_field
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.solution import Progress, Solution
 
 # Plans are padded to these sizes, so that all samplers and step counts share one program.
-_CALLS, _REGISTERS = 256, 8
+_CALLS, _BANDED_CALLS, _REGISTERS = 256, 16, 8
 
 
 class _Calls(NamedTuple):
@@ -25,9 +28,18 @@ class _Calls(NamedTuple):
     draws: Any
     gaps: Any
     time: Any
+    offset: Any
 
     def rows(self, index: Any) -> "_Calls":
         return jax.tree.map(lambda array: array[index], self)
+
+
+class _Given(NamedTuple):
+    """What every call of a run shares."""
+
+    keys: Any
+    cond: Any
+    bands: Bands | None
 
 
 def run_plan(
@@ -43,14 +55,16 @@ def run_plan(
     model, keys = prepare(model), keys if plan.stochastic else None
     xp = jnp if is_traced(plan) else np
     times = xp.append(0.0, plan.call_times)
-    calls = _Calls(plan.matrices, np.array(plan.draws, np.int32), plan.variance_gaps, times)
-    start, outputs = jax.tree.leaves(x), plan.ends[1]
+    draws = np.array(plan.draws, np.int32)
+    calls = _Calls(plan.matrices, draws, plan.variance_gaps, times, plan.offsets)
+    start, outputs, given = jax.tree.leaves(x), plan.ends[1], _Given(keys, cond, plan.bands)
     if not trajectory and not is_traced((model, plan, x, keys, cond)):
-        result = _run_padded(model, calls, start, keys, cond, outputs, progress)
+        result = _run_padded(model, calls, start, given, outputs, progress)
         if result is not None:
             return Solution(result, plan.times, None, None, plan.nfe)
     kept = np.array(plan.states, np.int32) if trajectory else None
-    result, states, x0 = _run_whole(model, calls, start, keys, cond, kept, outputs)
+    result, states, x0 = _run_whole(model, calls, start, given, kept, outputs)
+    x0 = x0 if isinstance(model.process, LinearProcess) else None
     if progress is not None:
         progress(plan.nfe)
     times = plan.times if kept is None else xp.append(times[1:][kept], plan.times[-1])
@@ -65,28 +79,40 @@ def prepare(model: Model) -> Model:
 _prepare = jax.jit(Model.prepared)
 
 
-def _advance(call: _Calls, registers: jax.Array, prediction: Any, share: Any, keys: Any) -> Any:
+def _advance(call: _Calls, registers: jax.Array, prediction: Any, share: Any, given: _Given) -> Any:
     """matrix · [registers, x̂_0, ε̂, noises], elementwise: accelerators round a matrix product."""
-    shape, dtype = registers.shape[2:], registers.dtype
-    noises = [draw_normal(keys, draw, shape, dtype) for draw in call.draws]
+    shape, dtype, bands = registers.shape[2:], registers.dtype, given.bands
+    noises = [draw_normal(given.keys, draw, shape, dtype) for draw in call.draws]
     if call.gaps is not None:
         gaps = call.gaps.astype(dtype)
         noises = [noise * jnp.exp(gap * share) for noise, gap in zip(noises, gaps, strict=True)]
-    weights = jnp.expand_dims(call.matrix.T.astype(dtype), range(2, registers.ndim + 1))
-    columns = [*registers, *prediction, *noises]
-    return sum(w * column for w, column in zip(weights, columns, strict=True))
+    columns, weights = [*registers, *prediction, *noises], call.matrix.swapaxes(0, 1).astype(dtype)
+    if bands is None:
+        weights = jnp.expand_dims(weights, range(2, registers.ndim + 1))
+    else:  # Register 0 is the network's input. The others hold coefficients all along.
+        weights = weights[:, :, None, bands.index]
+        for i in (0, len(registers), len(registers) + 1):
+            columns[i] = bands.analyse(columns[i]) if jnp.ndim(columns[i]) else columns[i]
+    sums: Any = sum(w * column for w, column in zip(weights, columns, strict=True))
+    if bands is None:
+        return sums
+    return sums.at[0].set(bands.synthesise(sums[0] + call.offset.astype(dtype)))
 
 
 @jax.jit
-def _begin(call: _Calls, start: list[jax.Array], keys: Any) -> jax.Array:
+def _begin(call: _Calls, start: list[jax.Array], given: _Given) -> jax.Array:
     empty = [jnp.zeros_like(start[0])] * (len(call.matrix) - len(start))
-    return _advance(call, jnp.stack(start + empty), (0.0, 0.0), 0.0, keys)
+    return _advance(call, jnp.stack(start + empty), (0.0, 0.0), 0.0, given)
 
 
-def _call(model: Model, call: _Calls, registers: jax.Array, keys: Any, cond: Any) -> Any:
-    learned = call.gaps is not None
-    prediction, share = model.predict_with_variance(registers[0], call.time, cond, learned)
-    return _advance(call, registers, prediction, share, keys), prediction.x0
+def _call(model: Model, call: _Calls, registers: jax.Array, given: _Given) -> Any:
+    x, share = registers[0], None
+    if isinstance(model.process, LinearProcess):
+        learned = call.gaps is not None
+        prediction, share = model.predict_with_variance(x, call.time, given.cond, learned)
+    else:  # With no x̂_0 to predict, the ODE's velocity takes its column.
+        prediction = Prediction(ode_field(model, x, call.time, given.cond), 0.0)
+    return _advance(call, registers, prediction, share, given), prediction.x0
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -96,16 +122,16 @@ def _result(registers: jax.Array, outputs: int) -> Any:
 
 @functools.partial(jax.jit, static_argnames="outputs")
 def _run_whole(
-    model: Model, calls: _Calls, start: Any, keys: Any, cond: Any, kept: Any, outputs: int
+    model: Model, calls: _Calls, start: Any, given: _Given, kept: Any, outputs: int
 ) -> Any:
     """One scan. Its gradient stores the registers of each call and recomputes the network."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(registers: jax.Array, call: _Calls) -> tuple[jax.Array, Any]:
-        following, x0 = _call(model, call, registers, keys, cond)
+        following, x0 = _call(model, call, registers, given)
         return following, None if kept is None else (registers[0], x0)
 
-    end, seen = jax.lax.scan(step, _begin(calls.rows(0), start, keys), calls.rows(slice(1, None)))
+    end, seen = jax.lax.scan(step, _begin(calls.rows(0), start, given), calls.rows(slice(1, None)))
     if kept is None:
         return _result(end, outputs), None, None
     return _result(end, outputs), jnp.concatenate([seen[0][kept], end[:1]]), seen[1][kept]
@@ -113,12 +139,12 @@ def _run_whole(
 
 @jax.jit
 def _run_chunk(
-    model: Model, calls: _Calls, count: jax.Array, registers: jax.Array, keys: Any, cond: Any
+    model: Model, calls: _Calls, count: jax.Array, registers: jax.Array, given: _Given
 ) -> jax.Array:
     """The first `count` calls. A traced count is what lets one program serve every length."""
 
     def step(k: jax.Array, registers: jax.Array) -> jax.Array:
-        return _call(model, calls.rows(k), registers, keys, cond)[0]
+        return _call(model, calls.rows(k), registers, given)[0]
 
     return jax.lax.fori_loop(0, count, step, registers)
 
@@ -127,8 +153,7 @@ def _run_padded(
     model: Model,
     calls: _Calls,
     start: list[jax.Array],
-    keys: Any,
-    cond: Any,
+    given: _Given,
     outputs: int,
     progress: Progress | None,
 ) -> Any:
@@ -137,32 +162,31 @@ def _run_padded(
     A callback would keep the program out of JAX's persistent cache, so progress is told between
     chunks, which grow until one takes a noticeable time.
     """
-    length, size, _ = calls.matrix.shape
-    extra = -size % _REGISTERS
+    length, size = calls.matrix.shape[:2]
+    extra, most = -size % _REGISTERS, _CALLS if given.bands is None else _BANDED_CALLS
     matrix = np.insert(np.asarray(calls.matrix), [size] * extra, 0, axis=2)
-    calls = calls._replace(matrix=np.pad(matrix, ((0, 0), (0, extra), (0, 0))))
+    calls = calls._replace(matrix=np.insert(matrix, [size] * extra, 0, axis=1))
 
     def window(first: int) -> _Calls:
-        return calls.rows(np.minimum(first + np.arange(_CALLS), length - 1))
+        return calls.rows(np.minimum(first + np.arange(most), length - 1))
 
-    starts, keys, conds = map(
-        list, zip(*lanes.split((start, keys, cond), lanes.count(model, start[0])), strict=True)
-    )
-    registers = [_begin(calls.rows(0), *lane) for lane in zip(starts, keys, strict=True)]
+    halves = lanes.split((start, given.keys, given.cond), lanes.count(model, start[0]))
+    shared = [_Given(keys, cond, given.bands) for _, keys, cond in halves]
+    registers = [
+        _begin(calls.rows(0), half[0], own) for half, own in zip(halves, shared, strict=True)
+    ]
     # No calls yet: this compiles once for all lanes, and shows if `apply` closes over a tracer.
-    if is_traced(registers) or is_traced(
-        _run_chunk(model, window(1), 0, registers[0], keys[0], conds[0])
-    ):
+    if is_traced(registers) or is_traced(_run_chunk(model, window(1), 0, registers[0], shared[0])):
         return None
-    done, chunk = 1, _CALLS if progress is None else 1
+    done, chunk = 1, most if progress is None else 1
     while done < length:
         count, started = min(chunk, length - done), time.perf_counter()
         advance = functools.partial(_run_chunk, model, window(done), count)
-        registers = lanes.run(advance, registers, keys, conds)
+        registers = lanes.run(advance, registers, shared)
         done += count
         if progress is not None:
             jax.block_until_ready(registers)
             progress(count)
             if time.perf_counter() - started < 0.1:
-                chunk = min(2 * chunk, _CALLS)
+                chunk = min(2 * chunk, most)
     return _result(registers[0] if len(registers) == 1 else jnp.concatenate(registers, 1), outputs)

@@ -13,6 +13,7 @@ from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.planner import make_plan
 from diffuse_jax.sampling.sampler import Sampler, get
+from diffuse_jax.sampling.saved import is_saved
 
 DEFAULT_STEPS = 50
 
@@ -54,7 +55,9 @@ def schedule(
     settings = {"steps": steps, "nfe": nfe, "times": times, "grid": grid}
     given = [name for name, value in settings.items() if value is not None]
     if isinstance(sampler, Plan):
-        if given:
+        if nfe is not None and sampler.nfe > nfe:
+            raise BudgetError(f"{sampler} takes more than nfe={nfe} calls. Remove nfe.")
+        if given := [name for name in given if name != "nfe"]:
             raise UsageError(f"A plan has its own times. Remove {' and '.join(given)}.")
         if sampler.process != process:
             raise UsageError(f"{sampler} cannot run a model of {process!r}. Plan it again.")
@@ -89,6 +92,11 @@ def schedule(
 
 def resolve(process: Process, sampler: Any) -> Sampler:
     """The sampler, or for None the process's default one, if it can run on the process."""
+    if isinstance(sampler, Plan) or is_saved(sampler):
+        raise UsageError(
+            "A plan runs from its own start to its own end, in dj.sample or dj.solve. Here, name a "
+            "sampler such as ddim."
+        )
     sampler = get(process.default_sampler if sampler is None else sampler)
     if isinstance(sampler, Integrator):
         from diffuse_jax.sampling.solvers import get_solver

@@ -11,6 +11,7 @@ from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.models import Model
 from diffuse_jax.numerics import example_keys, is_traced
 from diffuse_jax.processes import LinearProcess, grids
+from diffuse_jax.sampling import saved
 from diffuse_jax.sampling.direct import key_needed, run_directly
 from diffuse_jax.sampling.forward import draw_prior
 from diffuse_jax.sampling.integrators import Integrator
@@ -42,7 +43,8 @@ def solve(
     """Carry the batch `x` from the first time to the last, by default from `t_max` to 0.
 
     Args:
-        sampler: A name such as "f-pndm" or "ddim:eta=0.5", a `Sampler`, a loop or a `Plan`.
+        sampler: A name such as "f-pndm" or "ddim:eta=0.5", a `Sampler`, a loop, a `Plan`,
+            a plan's file, or "tuned" with `nfe`.
         steps: The number of intervals. Give at most one of `steps`, `nfe` and `times`.
         nfe: A budget of network calls, which is never exceeded.
         times: Decreasing times in [t_min, t_max]. The last may be 0.
@@ -58,7 +60,7 @@ def solve(
     if pair and (len(x) != 2 or len(x[0]) != len(x[1])):
         raise UsageError("x must be a batch, or the pair of batches that dj.invert returned.")
     method, times = schedule(
-        model.process, sampler, steps, nfe, times, grid, full and trajectory, pair
+        model.process, _own(model, sampler, nfe), steps, nfe, times, grid, full and trajectory, pair
     )
     keys = None if key is None else example_keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
     return _solve(model, method, times, x, keys, cond, full, trajectory, batch_size, progress)
@@ -86,7 +88,9 @@ def sample(
     It draws from the prior and solves; the other arguments are those of `solve`.
     """
     n, key, keep = check_count("n", n), check_key(key), full and trajectory
-    method, times = schedule(model.process, sampler, steps, nfe, times, grid, keep)
+    method, times = schedule(
+        model.process, _own(model, sampler, nfe), steps, nfe, times, grid, keep
+    )
     if isinstance(model.process, LinearProcess):
         model.process.warn_if_far_from_prior(times[0])
 
@@ -159,6 +163,13 @@ def check_key(key: Any) -> jax.Array:
     return key
 
 
+def _own(model: Model, sampler: Any, nfe: int | None) -> Any:
+    """A saved plan for its name. A plan that was fitted to another model is refused."""
+    if isinstance(sampler, Plan):
+        saved.check_model(sampler, model)
+    return saved.find(model, sampler, nfe)
+
+
 def _solve(
     model: Model,
     method: Plan | Sampler,
@@ -192,6 +203,7 @@ def _run(
     trajectory: bool,
     progress: Progress | None,
 ) -> Solution:
+    x, keys, cond = model.spread((x, keys, cond))
     if isinstance(method, Plan):
         return run_plan(model, method, x, keys, cond, trajectory, progress)
     if isinstance(method, Integrator):

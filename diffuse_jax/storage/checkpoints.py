@@ -41,12 +41,14 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             ) from error
 
 
-def restore(folder: Path, step: int, like: Mapping[str, Any], sharding: Any) -> dict[str, Any]:
-    """The items named in `like`, with its structure, shapes and types, placed by `sharding`."""
+def restore(
+    folder: Path, step: int, like: Mapping[str, Any], sharding: Any = None
+) -> dict[str, Any]:
+    """The items named in `like`, with its structure, shapes, types and, by default, sharding."""
     items = {}
     for name, tree in like.items():
         wanted = {
-            path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding or leaf.sharding)
             for path, leaf in _table(tree).items()
         }
         try:

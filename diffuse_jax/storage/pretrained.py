@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from diffuse_jax.errors import UsageError
+from diffuse_jax.files import read_json
 from diffuse_jax.models import Model, Preconditioned, Units
 from diffuse_jax.nn.diffusers import load_unet
 from diffuse_jax.processes import Discrete
-from diffuse_jax.storage.files import read_json
 
 _PREDICTS = {"epsilon": "eps", "sample": "x0", "v_prediction": "v"}
 _FILES = ["config.json", "diffusion_pytorch_model.safetensors", "scheduler_config.json"]

@@ -7,60 +7,55 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from diffuse_jax.errors import UsageError
-from diffuse_jax.storage.files import read_json, write_text
+from diffuse_jax.files import locked, read_json, write_text, writing
+from diffuse_jax.storage.migrations import migrate
 
-FORMAT = 1
+FORMAT = 2
 
 
 class RunFolder:
     """`run.json` holds the format, an `identity` that a resumed run must share, and the data's
-    last known `source`."""
+    last known `source` with its `options`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self.record = self.path / "run.json"
         self.checkpoints = self.path / "checkpoints"
         self.log = self.path / "metrics.jsonl"
+        self.held_out = self.path / "held-out.jsonl"
 
     def exists(self) -> bool:
         return self.record.is_file()
 
     def read(self) -> dict[str, Any]:
         record = read_json(self.record)
-        if record.get("format") != FORMAT:
+        if record.get("format") not in range(1, FORMAT + 1):
             raise UsageError(
                 f"{self.path} has run format {record.get('format')!r}, and this release reads "
-                f"format {FORMAT}. Upgrade diffuse_jax."
+                f"formats up to {FORMAT}. Upgrade diffuse_jax."
             )
         if not {"identity", "source"} <= record.keys():
             raise UsageError(f"{self.record} is incomplete. Restore it from a copy.")
-        return record
+        return migrate(record)
 
     def steps(self) -> list[int]:
         """The saved steps. Orbax gives a step its plain name only once it is whole."""
         return sorted(int(p.name) for p in self.checkpoints.glob("*") if p.name.isdecimal())
 
     @contextlib.contextmanager
-    def claim(self, identity: Mapping[str, Any], source: str | None) -> Iterator[None]:
+    def claim(
+        self, identity: Mapping[str, Any], source: str | None, options: Mapping[str, Any]
+    ) -> Iterator[None]:
         """Hold the folder for training, if it is new or has the same `identity`."""
         identity = json.loads(json.dumps(identity))
-        ours = (self.checkpoints, self.log, self.path / "config.yaml")
+        ours = (self.checkpoints, self.log, self.held_out, self.path / "config.yaml")
         if not self.exists() and (taken := [p.name for p in ours if p.exists()]):
             raise UsageError(
                 f"{self.path} is not a run folder, and training would overwrite its {taken[0]}. "
                 "Choose another output folder."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another process is training in {self.path}. Stop it, or choose another folder."
-            ) from None
-        with lock:
+        with locked(self.path, "training"):
             # A run that saved nothing has nothing to lose, so a mended config may take its place.
             if self.steps() and (changes := differences(self.read()["identity"], identity)):
                 raise UsageError(
@@ -68,23 +63,31 @@ class RunFolder:
                     + "\n  ".join(changes)
                     + "\nRestore them to resume, or choose another output folder."
                 )
-            record = {"format": FORMAT, "identity": identity, "source": source}
+            record = {
+                "format": FORMAT,
+                "identity": identity,
+                "source": source,
+                "options": dict(options),
+            }
             write_text(self.record, json.dumps(record, indent=1) + "\n")
             yield
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """The logged rows, without any line that a kill cut short."""
-        text = self.log.read_text("utf-8") if self.log.exists() else ""
+    def metrics(self, log: Path | None = None) -> list[dict[str, Any]]:
+        """The rows of `log`, by default the training log, without a line that a kill cut short."""
+        log = log or self.log
+        text = log.read_text("utf-8") if log.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}")]
 
-    def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with self.log.open("a", encoding="utf-8") as file:
+    def append_metrics(self, row: Mapping[str, Any], log: Path | None = None) -> None:
+        log = log or self.log
+        with writing(log), log.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
         """Forget the rows after `step`, which a resumed run will log again."""
-        rows = [row for row in self.metrics() if row["step"] <= step]
-        write_text(self.log, "".join(json.dumps(row) + "\n" for row in rows))
+        for log in (self.log, *filter(Path.exists, [self.held_out])):
+            rows = [row for row in self.metrics(log) if row["step"] <= step]
+            write_text(log, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:

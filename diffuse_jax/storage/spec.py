@@ -13,13 +13,14 @@ from diffuse_jax import nn
 from diffuse_jax.data import Dataset
 from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Model, Preconditioned, Units
-from diffuse_jax.numerics import on_host
+from diffuse_jax.models.fingerprint import coefficients
 from diffuse_jax.processes import PROCESSES, Process
+from diffuse_jax.processes.base import require_linear
 from diffuse_jax.registry import Registry, resolve_options
 
 # Each entry is called as `entry(shape, classes=..., rngs=..., **options)`.
 NETWORKS: Registry[Callable[..., nnx.Module]] = Registry("network")
-NETWORKS.update(mlp=nn.MLP, unet=nn.UNet)
+NETWORKS.update(mlp=nn.MLP, unet=nn.UNet, dit=nn.DiT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class ModelSpec:
     shape: tuple[int, ...]
     classes: int | None
     units: Units
+    sigma_data: float | None = None
 
     @classmethod
     def for_data(
@@ -40,17 +42,31 @@ class ModelSpec:
         process: str | Mapping[str, Any] = "vp",
         network: str | Mapping[str, Any] = "auto",
         predicts: str = "v",
+        *,
+        sigma_data: float | None = None,
+        learned_variance: bool = False,
     ) -> "ModelSpec":
         """Each part is a name, or a mapping with a `name` and options.
 
         The network "auto" is the UNet for examples of at least 8 × 8, and the MLP for others.
+        `sigma_data` turns on EDM's preconditioning. With `learned_variance`, the network gives
+        twice the channels.
         """
+        if sigma_data is not None and not 0 < sigma_data < np.inf:
+            raise UsageError(f"sigma_data must be above 0, got {sigma_data!r}.")
         process, network = (
             {"name": p} if isinstance(p, str) else dict(p) for p in (process, network)
         )
         if network.get("name") == "auto":
             picture = len(data.shape) in (2, 3) and min(data.shape[:2]) >= 8
             network["name"] = "unet" if picture else "mlp"
+        if learned_variance:
+            if len(data.shape) == 2 and network["name"] != "mlp":
+                raise UsageError(
+                    f"A learned variance needs a channel axis, and the examples have shape "
+                    f"{data.shape}. Add one with x[..., None]."
+                )
+            network = {**network, "out_channels": 2 * data.shape[-1]}
         spec = cls(
             _resolve(PROCESSES, process),
             _resolve(NETWORKS, network, skip=1, hidden=("classes", "rngs")),
@@ -58,6 +74,7 @@ class ModelSpec:
             data.shape,
             data.classes,
             Units(data.shift, data.scale, data.image),
+            sigma_data,
         )
         return cls.from_json(spec.to_json())
 
@@ -69,14 +86,17 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "ModelSpec":
-        shape, units = tuple(data["shape"]), Units.from_json(data["units"])
+        fields: Any = {field.name: data[field.name] for field in dataclasses.fields(cls)}
         return cls(
-            data["process"], data["network"], data["predicts"], shape, data["classes"], units
+            **fields | {"shape": tuple(data["shape"]), "units": Units.from_json(data["units"])}
         )
 
     def build(self, key: jax.Array | None = None) -> Model:
         """The model with new weights or, given no key, with only their shapes."""
         process: Process = _create(PROCESSES, self.process)
+
+        if self.sigma_data is not None:
+            require_linear(process, "sigma_data")
 
         def network(key: jax.Array) -> nnx.Module:
             return _create(
@@ -85,23 +105,16 @@ class ModelSpec:
 
         module = nnx.eval_shape(lambda: network(jax.random.key(0))) if key is None else network(key)
         apply, params = nn.split(module)
-        scaled = Preconditioned(apply, process, self.predicts)
+        scaled = Preconditioned(apply, process, self.predicts, self.sigma_data)
         return Model(process, scaled, params, self.shape, self.predicts, self.classes, self.units)
 
 
 def identify(model: Model) -> dict[str, Any]:
     """What tells one `Model` from another where there is no spec: all but its network."""
-    process = model.process
-    with on_host():
-        t = np.array([0.1, 0.4, 0.9]) * process.t_max
-        values = [
-            *process.diffusion(t),
-            *process.drift(np.full((3, *model.shape), 0.7), t).reshape(3, -1)[:, 0],
-        ]
     return {
         "process": {
-            "name": type(process).__name__,
-            "coefficients": [f"{value:.6g}" for value in values],
+            "name": type(model.process).__name__,
+            "coefficients": list(coefficients(model.process, model.shape)),
         },
         "network": None,
         "predicts": model.predicts,

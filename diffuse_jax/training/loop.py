@@ -1,4 +1,4 @@
-"""`dj.train`: the step in a loop over all local devices, with logs, checkpoints and resume."""
+"""`dj.train`: the step in a loop over all devices and hosts, with logs, checkpoints and resume."""
 
 import contextlib
 import dataclasses
@@ -11,16 +11,19 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from diffuse_jax.data import ArrayDataset, Batch, Dataset
+from diffuse_jax import cluster
+from diffuse_jax.data import Batch, Dataset, as_dataset, stream
 from diffuse_jax.errors import UsageError, check_count, unknown
 from diffuse_jax.models import Model, Units
 from diffuse_jax.processes import LinearProcess
 from diffuse_jax.storage import checkpoints
 from diffuse_jax.storage.run import RunFolder
 from diffuse_jax.storage.spec import ModelSpec, identify
-from diffuse_jax.training.losses import denoising_loss, sliced_score_loss
+from diffuse_jax.training import recipe
+from diffuse_jax.training.interrupts import Interrupts
+from diffuse_jax.training.layout import choose_layout
+from diffuse_jax.training.logbook import Logbook
 from diffuse_jax.training.monitor import Monitor
 from diffuse_jax.training.settings import TrainSettings
 from diffuse_jax.training.step import Loss, TrainState, init_state, make_train_step
@@ -30,6 +33,7 @@ def train(
     model: Model | ModelSpec,
     data: Any,
     *,
+    held_out: Any = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -40,9 +44,12 @@ def train(
 ) -> Model:
     """Train, and return the model with the weights of its first EMA rate.
 
+    With `out`, SIGTERM and Ctrl-C take effect once the current step is saved.
+
     Args:
         model: A `ModelSpec`, from which `dj.load` can rebuild it, or any `Model`.
-        data: A `Dataset`, or an array with one example a row.
+        data: A `Dataset`, an array with one example a row, or a source with a length and items.
+        held_out: Other data of the same kind, for the loss at each noise level.
         out: A run folder to write. If it holds this run already, training resumes.
         optimizer: Replaces AdamW with clipping and the schedule of the options.
         loss: Replaces the denoising loss.
@@ -50,71 +57,74 @@ def train(
         on_step: Called with each step's number and loss.
         **options: The fields of `TrainSettings`.
     """
-    settings = _settings(options)
-    if isinstance(data, tuple):
-        raise UsageError("For examples with labels, pass dj.data.ArrayDataset(x, labels).")
-    data = data if isinstance(data, Dataset) else ArrayDataset(data)
+    settings, data = _settings(options), as_dataset(data)
+    layout = choose_layout(settings)
     init_key, key = jax.random.split(jax.random.key(check_count("seed", seed, 0)))
     spec = model if isinstance(model, ModelSpec) else None
     model = _fit_to_data(model.build(init_key) if isinstance(model, ModelSpec) else model, data)
-    whole, by_example = _shardings(settings.batch_size)
-    optimizer = optimizer or default_optimizer(settings)
-    usual = denoising_loss if isinstance(model.process, LinearProcess) else sliced_score_loss
-    loss = loss or functools.partial(usual, label_dropout=settings.label_dropout)
-    train_step = jax.jit(
-        make_train_step(model, optimizer, loss),
-        in_shardings=(whole, by_example, whole),
-        out_shardings=whole,
-        donate_argnums=0,
+    unseen = None if held_out is None else held_out_batch(model, as_dataset(held_out))
+    optimizer = optimizer or recipe.make_optimizer(settings)
+    pure_step = make_train_step(
+        model,
+        optimizer,
+        recipe.make_loss(model, settings, loss),
+        layout.axis_name,
+        accumulate=settings.accumulate,
+        stratified=settings.stratified,
+        precision=None if settings.precision == "float32" else settings.precision,
     )
-    state = jax.jit(init_state, static_argnums=(1, 2), out_shardings=whole)(
-        model, optimizer, tuple(settings.ema)
+    state = layout.create(
+        functools.partial(init_state, optimizer=optimizer, ema=settings.ema), model
     )
-    key = jax.device_put(key, whole)
+    model, train_step = model.with_weights(None), layout.compile(pure_step, state)
+
+    def averaged(state: TrainState) -> Model:
+        weights = state.ema[str(settings.ema[0])] if settings.ema else state.params
+        return model.with_weights(layout.gather(weights))
 
     with contextlib.ExitStack() as stack:
-        run = writer = None
+        writer = logbook = interrupts = None
         if out is not None:
             run = RunFolder(out)
-            stack.enter_context(
-                run.claim(_identity(model, spec, data, seed, settings), data.source)
-            )
-            state = _resume(run, state, settings.steps, whole)
+            interrupts = stack.enter_context(Interrupts(layout))
+            with cluster.together():
+                if cluster.is_leader():
+                    identity = _identity(model, spec, data, seed, settings)
+                    stack.enter_context(run.claim(identity, data.source, data.options))
+            state = _resume(run, state, settings.steps)
+            if cluster.is_leader():
+                logbook = stack.enter_context(Logbook(run, settings, int(state.step)))
             writer = stack.enter_context(checkpoints.Writer(run.checkpoints, settings.keep))
-        start = int(state.step)
+        start, hosts = int(state.step), (jax.process_index(), jax.process_count())
         if on_start is not None:
             on_start(start)
-        monitor = Monitor(run, settings, on_step)
-        for step in range(start + 1, settings.steps + 1):
-            batch = in_units(model.units, data, data.batch(seed, step - 1, settings.batch_size))
-            state, metrics = train_step(state, batch, key)
-            save = step == settings.steps or step % settings.checkpoint_every == 0
-            monitor.add(step, metrics, flush=save)
+        batches = stack.enter_context(stream(data, seed, start, settings.batch_size, hosts))
+        monitor, state = Monitor(logbook, settings, on_step), layout.enter(state)
+        for step, batch in zip(range(start + 1, settings.steps + 1), batches, strict=False):
+            state, metrics = train_step(state, in_units(model.units, data, batch), key)
+            last = step == settings.steps
+            stop = interrupts is not None and interrupts.poll()
+            save = last or stop or step % settings.checkpoint_every == 0
+            look = (
+                writer is not None and not stop and step % (settings.evaluate_every or np.inf) == 0
+            )
+            monitor.add(step, metrics, flush=save or look)
+            if look:
+                with monitor.paused():
+                    current = averaged(layout.leave(state))
+                    if logbook is not None:
+                        logbook.evaluate(step, current, unseen)
             # While steps fail, a new checkpoint could push the last good one out.
-            if writer is not None and save and (step == settings.steps or not monitor.failures):
-                writer.save(step, _items(state))
-    if skipped := int(state.step - state.updates):
+            if writer is not None and save and (last or not monitor.failures):
+                writer.save(step, _items(layout.leave(state)))
+            if stop:
+                break
+    state = layout.leave(state)
+    if skipped := int(state.step) - int(state.updates):
         warnings.warn(
             f"{skipped} of {settings.steps} steps were not finite and were skipped.", stacklevel=2
         )
-    weights = state.ema[str(settings.ema[0])] if settings.ema else state.params
-    return model.with_weights(jax.device_put(jax.device_get(weights)))
-
-
-def default_optimizer(settings: TrainSettings) -> optax.GradientTransformation:
-    """Clipped AdamW. The rate rises linearly, then stays or falls as a cosine to 5% of itself."""
-    peak, warmup = settings.learning_rate, settings.warmup_steps
-    start = peak / (warmup + 1)
-    if settings.decay_steps is None:
-        schedule = optax.linear_schedule(start, peak, max(warmup, 1))
-    else:
-        schedule = optax.warmup_cosine_decay_schedule(
-            start, peak, warmup, settings.decay_steps, 0.05 * peak
-        )
-    return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm),
-        optax.adamw(schedule, weight_decay=settings.weight_decay),
-    )
+    return averaged(state)
 
 
 def _settings(options: dict[str, Any]) -> TrainSettings:
@@ -126,11 +136,15 @@ def _settings(options: dict[str, Any]) -> TrainSettings:
     return settings
 
 
-def _fit_to_data(model: Model, data: Dataset) -> Model:
+def _check_fit(model: Model, data: Dataset) -> None:
     if model.shape != data.shape:
         raise UsageError(f"The model has shape {model.shape}, but the examples {data.shape}.")
     if data.classes and model.classes and data.classes > model.classes:
         raise UsageError(f"The data have {data.classes} classes, but the model {model.classes}.")
+
+
+def _fit_to_data(model: Model, data: Dataset) -> Model:
+    _check_fit(model, data)
     if isinstance(model.process, LinearProcess):
         model.process.warn_if_far_from_prior()
     # A trained model keeps the units that its weights were learnt in.
@@ -145,15 +159,12 @@ def in_units(units: Units, data: Dataset, batch: Batch) -> Batch:
     return batch._replace(x=units.from_data(Units(data.shift, data.scale).to_data(batch.x)))
 
 
-def _shardings(batch_size: int) -> tuple[NamedSharding, NamedSharding]:
-    devices = jax.local_devices()
-    if batch_size % len(devices):
-        raise UsageError(
-            f"train.batch_size={batch_size} does not divide among {len(devices)} devices. Use a "
-            f"multiple of {len(devices)}."
-        )
-    mesh = Mesh(np.array(devices), "data", axis_types=(jax.sharding.AxisType.Auto,))
-    return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
+def held_out_batch(model: Model, data: Dataset) -> Batch:
+    """A fixed random part of held-out `data`. Endless data have a seed that no run can use."""
+    _check_fit(model, data)
+    size = min(data.count or 4096, 4096, 8 * model.usual_batch)
+    batch = in_units(model.units, data, data.batch(2**31, 0, size))
+    return batch if model.classes else Batch(batch.x)
 
 
 def _identity(
@@ -177,16 +188,20 @@ def _items(state: TrainState) -> dict[str, Any]:
     return {"params": state.params, "training": rest, **averages}
 
 
-def _resume(run: RunFolder, state: TrainState, steps: int, sharding: NamedSharding) -> TrainState:
+def _resume(run: RunFolder, state: TrainState, steps: int) -> TrainState:
     last = max(run.steps(), default=0)
     if last > steps:
         raise UsageError(
             f"{run.path} has already trained {last} steps, more than train.steps={steps}. Raise "
             "train.steps, or choose another output folder."
         )
-    if last:
-        items = checkpoints.restore(run.checkpoints, last, _items(state), sharding)
-        ema = {rate: items[checkpoints.ema_item(rate)] for rate in state.ema}
-        state = TrainState(params=items["params"], ema=ema, **items["training"])
-    run.rewind_metrics(last)
-    return state
+    if not last:
+        return state
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), state
+    )
+    for leaf in jax.tree.leaves(state):  # Two states may not fit.
+        leaf.delete()
+    items = checkpoints.restore(run.checkpoints, last, _items(shapes))
+    ema = {rate: items[checkpoints.ema_item(rate)] for rate in state.ema}
+    return TrainState(params=items["params"], ema=ema, **items["training"])

@@ -1,20 +1,21 @@
 """Reads each step's metrics a little late, so that the device never waits for the host."""
 
 import collections
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from diffuse_jax.errors import RunError
-from diffuse_jax.storage.run import RunFolder
+from diffuse_jax.training.logbook import Logbook
 from diffuse_jax.training.settings import TrainSettings
 from diffuse_jax.training.step import Metrics
 
 MAX_FAILURES = 10
-_LAG = 2
+LAG = 2
 
 
 class Monitor:
@@ -22,11 +23,11 @@ class Monitor:
 
     def __init__(
         self,
-        run: RunFolder | None,
+        logbook: Logbook | None,
         settings: TrainSettings,
         on_step: Callable[[int, float], Any] | None,
     ) -> None:
-        self.run, self.settings, self.on_step = run, settings, on_step
+        self.logbook, self.settings, self.on_step = logbook, settings, on_step
         self.pending: collections.deque[tuple[int, Metrics]] = collections.deque()
         self.window: list[dict[str, float]] = []
         self.since = time.perf_counter()
@@ -34,8 +35,15 @@ class Monitor:
 
     def add(self, step: int, metrics: Metrics, flush: bool) -> None:
         self.pending.append((step, metrics))
-        while len(self.pending) > (0 if flush else _LAG):
+        while len(self.pending) > (0 if flush else LAG):
             self._read(*self.pending.popleft())
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time in the block does not count against the throughput."""
+        started = time.perf_counter()
+        yield
+        self.since += time.perf_counter() - started
 
     def _read(self, step: int, metrics: Metrics) -> None:
         values = {name: float(value) for name, value in metrics.items()}
@@ -57,10 +65,10 @@ class Monitor:
         good, now = list(filter(_finite, self.window)), time.perf_counter()
         means = {k: float(np.mean([v[k] for v in good])) if good else None for k in self.window[0]}
         speed = len(self.window) * self.settings.batch_size / (now - self.since)
-        if self.run is not None:
+        if self.logbook is not None:
             skipped = len(self.window) - len(good)
-            self.run.append_metrics(
-                {"step": step, **means, "skipped": skipped, "examples_per_second": round(speed, 1)}
+            self.logbook.log(
+                step, {**means, "skipped": skipped, "examples_per_second": round(speed, 1)}
             )
         self.window, self.since = [], now
 

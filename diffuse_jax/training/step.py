@@ -1,5 +1,6 @@
 """One training step as a pure function."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from diffuse_jax.data import Batch
+from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Model
 from diffuse_jax.numerics import example_keys
-from diffuse_jax.training.losses import denoising_loss
+from diffuse_jax.training.losses import denoising_loss, time_quantiles
 
-Loss = Callable[[Model, Batch, jax.Array], jax.Array]
+Loss = Callable[..., jax.Array]
 Metrics = dict[str, jax.Array]
 
 
@@ -32,6 +34,9 @@ class TrainState(NamedTuple):
     ema: dict[str, Any]
 
 
+Step = Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Metrics]]
+
+
 def init_state(
     model: Model, optimizer: optax.GradientTransformation, ema: Sequence[float] = (0.999,)
 ) -> TrainState:
@@ -48,22 +53,43 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     loss: Loss = denoising_loss,
     axis_name: str | None = None,
-) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Metrics]]:
+    *,
+    accumulate: int = 1,
+    stratified: bool = False,
+    precision: Any = None,
+) -> Step:
     """`step(state, batch, key) -> (state, metrics)`, for `jax.jit`, or `jax.pmap` with `axis_name`.
 
     Pass the same key every time and on every device: an example's noise depends on it, the step
     and the example's place in the whole batch. A batch whose loss or gradient is not finite
     changes nothing but `state.step`.
+
+    Args:
+        accumulate: Take the batch's gradient in that many parts, one after another.
+        stratified: Give the loss `quantiles`, one from each of as many equal strata as the whole
+            batch has examples.
+        precision: The type in which the network gets its weights, such as "bfloat16". The weights
+            themselves, their gradients and their averages keep their own.
     """
     model = model.with_weights(None)
+
+    def objective(params: Any, batch: Batch, keys: jax.Array, extra: Any) -> jax.Array:
+        return loss(model.with_weights(optax.tree.cast(params, precision)), batch, keys, **extra)
 
     def step(state: TrainState, batch: Batch, key: jax.Array) -> tuple[TrainState, Metrics]:
         n = len(batch.x)
         first = 0 if axis_name is None else n * jax.lax.axis_index(axis_name)
+        total = n if axis_name is None else n * jax.lax.axis_size(axis_name)
         keys = example_keys(jax.random.fold_in(key, state.step), n, first)
-        value, grads = jax.value_and_grad(lambda p: loss(model.with_weights(p), batch, keys))(
-            state.params
-        )
+        extra = {}
+        if stratified:
+            # The strata turn at random, or sorted data would tie each example to its own times.
+            turn = jax.random.randint(jax.random.fold_in(key, ~state.step), (), 0, total)
+            extra["quantiles"] = (
+                (first + turn + jnp.arange(n)) % total + time_quantiles(keys)
+            ) / total
+        gradient = functools.partial(jax.value_and_grad(objective), state.params)
+        value, grads = _in_parts(gradient, (batch, keys, extra), accumulate)
         if axis_name is not None:
             value, grads = jax.lax.pmean((value, grads), axis_name)
 
@@ -80,6 +106,23 @@ def make_train_step(
         return state, {"loss": value, "grad_norm": norm}
 
     return step
+
+
+def _in_parts(function: Callable[..., Any], arguments: Any, parts: int) -> Any:
+    """The mean of `function` over every `parts`-th example: so each part spans all devices."""
+    if parts == 1:
+        return function(*arguments)
+    if (n := len(arguments[0].x)) % parts:
+        raise UsageError(f"A batch of {n} does not divide into {parts} parts. Change accumulate.")
+    stacked = jax.tree.map(lambda a: a.reshape(-1, parts, *a.shape[1:]).swapaxes(0, 1), arguments)
+    # Traced once, for the sum's shapes and for the loop.
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function, *jax.tree.map(lambda a: a[0], stacked))
+
+    def add(total: Any, part: Any) -> tuple[Any, None]:
+        return optax.tree.add_scale(total, 1 / parts, function(*part)), None
+
+    return jax.lax.scan(add, optax.tree.zeros_like(shapes), stacked)[0]
 
 
 def update_ema(average: Any, params: Any, rate: float, updates: jax.Array) -> Any:

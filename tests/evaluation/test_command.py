@@ -1,4 +1,3 @@
-import argparse
 import json
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import diffuse_jax as dj
 from diffuse_jax.errors import UsageError
 from diffuse_jax.evaluation.kernel import Estimate
 from diffuse_jax.launch import evaluate as command
-from diffuse_jax.launch import evaluate_arguments
+from diffuse_jax.launch.arguments import build_parser
 from diffuse_jax.models import Units
 
 DATA, SAMPLES = (
@@ -20,10 +19,7 @@ SAMPLES[70] = DATA[140]
 
 
 def evaluate(line):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    evaluate_arguments.add(parser)
-    command.evaluate(args := parser.parse_args(line.split()))
+    command.evaluate(args := build_parser().parse_args(["evaluate", "--out", "out", *line.split()]))
     return json.loads((args.out / "evaluation.json").read_text())
 
 

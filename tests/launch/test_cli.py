@@ -39,7 +39,7 @@ def test_run_recovers_the_mixture_and_writes_a_self_contained_report(tmp_path):
         assert many["sliced_wasserstein"] < 1.5 * max(found["floors"])
         assert many["sliced_wasserstein"] < few["sliced_wasserstein"]
     page = (out / "report.html").read_text("utf-8")
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 4
+    assert re.findall(r'(?:src|href)="([^#].{9})', page) == ["data:image"] * 5
     assert "&lt;b&gt;run" in page
     assert "<b>run" not in page
 

@@ -14,6 +14,11 @@ def to_uint8(x: np.ndarray) -> np.ndarray:
     return np.clip(np.rint((np.nan_to_num(x) + 1) * 127.5), 0, 255).astype(np.uint8)
 
 
+def as_stored(model: Model, samples: np.ndarray) -> np.ndarray:
+    """Samples as files hold them: images in uint8, and other data as they are."""
+    return to_uint8(samples) if model.units.image else samples
+
+
 def is_picture(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 or (len(shape) == 2 and min(shape) >= 8)
 

@@ -1,0 +1,100 @@
+"""Reading and writing files so that a crash leaves the old one whole."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from diffuse_jax.errors import RunError, UsageError
+
+_DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+@contextlib.contextmanager
+def reading(path: object, *others: type[Exception]) -> Iterator[None]:
+    """Turns the many ways in which a file can be damaged into one refusal."""
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *others)
+    try:
+        yield
+    except UsageError:
+        raise
+    except damage as error:
+        raise UsageError(
+            f"Cannot read {path}: {str(error).rstrip('.')}. Check the path, or save it again."
+        ) from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file and the remedy when a write fails, as it does on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is unharmed. "
+            "Free some space or mend the cause, and run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is completely written."""
+    # Jobs of one array may write the same file at once.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, work: str) -> Iterator[None]:
+    """Keeps other processes out. The lock ends with this process, however that ends."""
+    import filelock
+
+    try:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another process is {work} in {folder}. Stop it, or choose another folder."
+        ) from None
+    with lock:
+        for abandoned in folder.glob(".*.partial"):
+            abandoned.unlink(missing_ok=True)
+        yield
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "diffuse-jax")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object. Restore it from a copy.")
+    return content

@@ -1,0 +1,58 @@
+"""Joining the other hosts of a job. Nothing is joined, or even looked for, unless it is asked."""
+
+import dataclasses
+import re
+
+from diffuse_jax.errors import UsageError, check_count
+
+
+@dataclasses.dataclass
+class DistributedConfig:
+    """`coordinator` is "auto", for JAX to ask Slurm, MPI or the TPU, or process 0's HOST:PORT."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+    def check(self) -> None:
+        numbers = self.processes, self.process_id
+        if self.coordinator in (None, "auto"):
+            if numbers != (None, None):
+                raise UsageError(
+                    "A number of processes or a process id needs a coordinator, as HOST:PORT."
+                )
+            return
+        if not re.fullmatch(r"\S+:\d+", str(self.coordinator)):
+            raise UsageError(
+                f"The coordinator must be auto or HOST:PORT, got {self.coordinator!r}."
+            )
+        processes = check_count("With a coordinator, the number of processes", self.processes)
+        check_count("With a coordinator, the process id", self.process_id, 0, processes - 1)
+
+    def join(self) -> None:
+        if self.coordinator is None:
+            return
+        import jax
+
+        if self.coordinator != "auto":
+            jax.distributed.initialize(
+                self.coordinator,
+                self.processes,
+                self.process_id,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=self.coordinator
+                if _is_loopback(self.coordinator)
+                else None,
+            )
+            return
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UsageError(
+                f"JAX found no cluster ({error}). Start the job with srun or mpirun, or give the "
+                "coordinator as HOST:PORT."
+            ) from error
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "localhost:", "[::1]"))

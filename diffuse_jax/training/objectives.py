@@ -1,0 +1,67 @@
+"""What objectives differ in: how each noise level is weighted, and how often it is drawn."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr, ndtri
+
+from diffuse_jax.errors import unknown
+from diffuse_jax.models.predictions import from_output, output_scale
+from diffuse_jax.processes import Level, LinearProcess
+from diffuse_jax.processes.base import require_linear
+from diffuse_jax.training.settings import CHOICES
+
+
+def weight(
+    weighting: str,
+    predicts: str,
+    t: Level,
+    *,
+    gamma: float = 5.0,
+    sigma_data: float = 1.0,
+    spacing: Any = 1.0,
+) -> jax.Array:
+    """The weight on the squared error of a prediction of type `predicts`, at the level `t`.
+
+    Each weighting is the same loss for every type but "target", and is written with the errors in
+    both x̂_0 and ε̂, so that it stays finite where α is 0.
+
+    Args:
+        weighting: "simple" is (ε̂ − ε)². "min-snr" is min(SNR, γ) (x̂_0 − x_0)². "edm" is
+            (SNR + 1/σ_data²) (x̂_0 − x_0)². "elbo" is −½ SNR′ (x̂_0 − x_0)² in nats a dimension.
+            "target" is the prediction's own error over its target's variance.
+        spacing: One over the density with which `t` was drawn, for "elbo".
+    """
+    x0, eps = (error**2 for error in from_output(predicts, 1.0, 0.0, t))
+    match weighting:
+        case "target":
+            return output_scale(predicts, t) ** -2
+        case "simple":
+            return eps
+        case "min-snr":
+            return jnp.minimum(eps, gamma * x0)
+        case "edm":
+            return eps + x0 / sigma_data**2
+        case "elbo":
+            return spacing * x0 * t.alpha * (t.alpha * t.d_sigma - t.d_alpha * t.sigma) / t.sigma**3
+    raise unknown("weighting", weighting, CHOICES["weighting"])
+
+
+@dataclasses.dataclass(frozen=True)
+class LogNormal:
+    """Times at which log(σ/α) is normal, within the process's range.
+
+    That is EDM's choice, and on rectified flow it is the logit-normal one.
+    """
+
+    mean: float = -1.2
+    std: float = 1.2
+
+    def __call__(self, process: LinearProcess, quantile: jax.Array) -> jax.Array:
+        ends = require_linear(process, "A log-normal time").level([process.t_min, process.t_max])
+        low, high = ndtr((jnp.log(ends.ratio) - self.mean) / self.std)
+        share = jnp.clip(low + quantile * (high - low), 1e-7, 1 - 1e-7)
+        t = process.time_at(jnp.exp(self.mean + self.std * ndtri(share)))
+        return jnp.minimum(t, process.t_max)

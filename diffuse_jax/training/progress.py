@@ -1,0 +1,55 @@
+"""How good the weights are so far: the held-out loss at each noise level, and some samples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse_jax.data import Batch
+from diffuse_jax.models import Model
+from diffuse_jax.numerics import draw_normal, example_keys
+from diffuse_jax.processes import LinearProcess
+from diffuse_jax.sampling.scan import prepare
+from diffuse_jax.sampling.solve import sample
+
+# σ/α. They are the same on every process, so that runs can be compared.
+NOISE_LEVELS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+
+
+def held_out_loss(model: Model, batch: Batch, batch_size: int) -> dict[str, float]:
+    """(1 + SNR) (x̂_0 − x_0)² at each of the `NOISE_LEVELS` that the process reaches.
+
+    It does not depend on the process, the prediction type or the objective. On data of unit
+    variance, the best linear denoiser that ignores all structure scores 1.
+    """
+    process, model, n = model.process, prepare(model), len(batch.x)
+    if not isinstance(process, LinearProcess):
+        return {}
+    low, high = process.host_levels([process.t_min, process.t_max])
+    size, found = min(n, batch_size), {}
+    batches = {
+        first: jax.tree.map(lambda a, i=first: a[np.arange(i, i + size) % n], batch)
+        for first in range(0, n, size)
+    }
+    for ratio in NOISE_LEVELS:
+        if low.ratio <= ratio and ratio * high.alpha <= high.sigma:
+            t = np.float32(low.at_ratio(ratio).t)
+            parts = [_error(model, part, t, first) for first, part in batches.items()]
+            found[f"{ratio:g}"] = float(np.concatenate(parts)[:n].mean() * (1 + ratio**-2))
+    return found
+
+
+@jax.jit
+def _error(model: Model, batch: Batch, t: jax.Array, first: int) -> jax.Array:
+    keys = example_keys(jax.random.key(0), len(batch.x), first)
+    level, eps = model.level(batch.x, t), draw_normal(keys, 0, model.shape, batch.x.dtype)
+    error = model.x0(level.alpha * batch.x + level.sigma * eps, t, batch.cond) - batch.x
+    return jnp.mean(error.reshape(len(error), -1) ** 2, 1)
+
+
+def preview(model: Model, n: int, batch_size: int) -> np.ndarray:
+    """Samples from the same noise each time, with each class in turn."""
+    steps = 20 if isinstance(model.process, LinearProcess) else None
+    cond = model.each_label_in_turn(n)
+    return np.asarray(
+        sample(model, jax.random.key(0), n, steps=steps, cond=cond, batch_size=batch_size)
+    )

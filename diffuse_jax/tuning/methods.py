@@ -1,0 +1,96 @@
+"""Deterministic samplers as tables, in which they can be compared and fitted alike."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffuse_jax.analysis.equivalence import weights
+from diffuse_jax.processes import LinearProcess, Process
+from diffuse_jax.sampling.plan import Plan
+from diffuse_jax.sampling.rules import adams_bashforth
+from diffuse_jax.sampling.sampler import SAMPLERS
+from diffuse_jax.sampling.schedule import BudgetError, plan
+
+_GRIDS = ("uniform", "quadratic", "log-snr", "karras")
+
+
+class Method(NamedTuple):
+    """Row k of `table` weights the start and the earlier outputs, for call k or for the result.
+
+    An output is x̂_0 or, where the drift is not linear, the ODE's velocity.
+    """
+
+    name: str
+    times: np.ndarray
+    table: np.ndarray
+    plan: Plan
+
+    def alphas(self) -> np.ndarray:
+        """α at each call, kept away from 0 so that it can divide."""
+        process = self.plan.process
+        if not isinstance(process, LinearProcess):
+            return np.ones_like(self.times)
+        return np.maximum([level.alpha for level in process.host_levels(self.times)], 1e-3)
+
+
+def table_plan(process: Process, name: str, times: Any, table: np.ndarray, **more: Any) -> Plan:
+    """The plan of a table, which may have a last axis of bands. Register i gathers the sum that
+    is needed i calls from now."""
+    size = len(table)
+    matrices = np.zeros((size, size, size + 2, *table.shape[2:]), table.dtype)
+    matrices[0, :, 0] = table[:, 0]
+    for k in range(1, size):
+        ahead = np.arange(size - k)
+        matrices[k, ahead, ahead + 1] = 1
+        matrices[k, ahead, size] = table[k:, k]
+    grid, calls = (process.t_max, *map(float, times[1:]), 0.0), tuple(range(size - 1))
+    return Plan(
+        matrices, np.array(times), None, (1, 1), ((),) * size, grid, calls, process, name, **more
+    )
+
+
+def accurate(process: Process, calls: int) -> Method:
+    """The method whose trajectories count as converged."""
+    if isinstance(process, LinearProcess):
+        return _planned(process, SAMPLERS["unipc"](order=3), "log-snr", calls)
+    return _adams(process, 4, calls)
+
+
+def classical(process: Process, nfe: int) -> list[Method]:
+    """Every deterministic sampler that keeps to the budget, at each low order and on each grid."""
+    if not isinstance(process, LinearProcess):
+        return [_adams(process, order, nfe) for order in range(1, min(nfe, 4) + 1)]
+    found: dict[bytes, Method] = {}
+    for sampler in SAMPLERS.values():
+        if not sampler.linear or plan(process, sampler, 2).stochastic:
+            continue
+        ordered = "order" in sampler.resolve({})
+        for variant in [sampler(order=k) for k in (2, 3, 4)] if ordered else [sampler]:
+            for grid in _GRIDS:
+                with contextlib.suppress(BudgetError):
+                    method = _planned(process, variant, grid, nfe)
+                    found.setdefault(
+                        method.table.round(9).tobytes() + method.times.tobytes(), method
+                    )
+    return list(found.values())
+
+
+def _planned(process: Process, sampler: Any, grid: str, nfe: int) -> Method:
+    made = plan(process, sampler, nfe=nfe, grid=grid)
+    w = weights(made)
+    return Method(
+        f"{sampler} on {grid}", made.call_times, np.column_stack([w.start, w.predictions]), made
+    )
+
+
+def _adams(process: Process, order: int, calls: int) -> Method:
+    """Adams–Bashforth on the ODE in t, for a drift that is not linear."""
+    times = np.linspace(process.t_max, process.t_min, calls + 1)
+    outputs, rows = np.eye(calls + 1), [np.eye(calls + 1)[0]]
+    for k, length in enumerate(np.diff(times), 1):
+        rows.append(
+            rows[-1] + length * adams_bashforth(list(outputs[max(1, k + 1 - order) : k + 1]))
+        )
+    name, table = f"Adams–Bashforth of order {order}", np.array(rows)
+    return Method(name, times[:-1], table, table_plan(process, name, times[:-1], table))

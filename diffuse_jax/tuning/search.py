@@ -1,0 +1,149 @@
+"""`dj.tune`."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from diffuse_jax.analysis.distances import rms_errors
+from diffuse_jax.analysis.results import mean_with_error
+from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.models import Model
+from diffuse_jax.models.fingerprint import fingerprint
+from diffuse_jax.numerics import example_keys, is_traced
+from diffuse_jax.processes import SDE
+from diffuse_jax.sampling.forward import draw_prior
+from diffuse_jax.sampling.plan import Fit, Plan
+from diffuse_jax.sampling.scan import prepare
+from diffuse_jax.sampling.solve import check_key, solve
+from diffuse_jax.tuning import methods, rivals
+from diffuse_jax.tuning.fitting import LAST_SHIFTS, fit
+from diffuse_jax.tuning.methods import Method
+from diffuse_jax.tuning.regression import Space, find_bands
+from diffuse_jax.tuning.surrogate import Surrogate
+from diffuse_jax.tuning.teacher import Network, combine, trajectories
+
+MAX_CALLS, MAX_BYTES, MIN_EXAMPLES = 32, 2**34, 16
+_PILOTS = 3
+
+
+def tune(
+    model: Model,
+    key: jax.Array,
+    nfe: int,
+    *,
+    n: int | None = None,
+    cond: Any = None,
+    batch_size: int | None = None,
+    cache: bool = True,
+    progress: Callable[[float], Any] | None = None,
+) -> Plan:
+    """The plan of `nfe` calls that comes closest to the ODE's solution for this model.
+
+    `plan.fit` has its error on held-out noise, and the best classical sampler's. If that one is
+    no worse, its plan is returned, with a warning.
+
+    Args:
+        n: The trajectories to fit on. A third as many more are held out.
+        cond: Conditions like those you will sample with, in any number of rows, which are taken
+            in turn. The default is each label in turn.
+        cache: Keep the trajectories on disk, for other budgets with the same key.
+        progress: Called as work finishes, with the share of the whole that it was.
+    """
+    check_key(key)
+    if is_traced((model, key, cond)):
+        raise UsageError("dj.tune runs on the host. Call it outside jit, and pass its plan in.")
+    nfe, n = check_count("nfe", nfe, 1, MAX_CALLS), _examples(model, n)
+    held, teacher = n // 3, methods.accurate(model.process, _teacher_calls(model, nfe))
+    # Held-out solutions come from other steps, so the fit gains nothing from the teacher's flaws.
+    judge = methods.accurate(model.process, 2 * len(teacher.times) + 4)
+    if (
+        size := 4 * (n * len(teacher.table) + held * len(judge.table)) * math.prod(model.shape)
+    ) > MAX_BYTES:
+        raise UsageError(
+            f"The trajectories would take {size / 2**30:.0f} GiB, and the limit is 16. Lower n."
+        )
+    classical = methods.classical(model.process, nfe)
+    calls = n * (len(teacher.times) + nfe + len(LAST_SHIFTS)) + held * len(judge.times)
+    calls += nfe * ((_PILOTS + 2) * held + sum(map(math.prod, rivals.rounds(len(classical), n))))
+    # Noise that no dj.sample with this key draws, so that judging the plan with it is fair.
+    keys = example_keys(jax.random.fold_in(key, 2**32 - 1), n + held)
+    network = Network(
+        prepare(model),
+        np.asarray(draw_prior(model.process, keys, model.shape, model.process.t_max)),
+        _in_turn(model, cond, n + held),
+        min(held, check_count("batch_size", batch_size or (2048 if model.small else 16))),
+        lambda done: progress and progress(done / calls),
+    )
+    unseen, found = n + np.arange(held), trajectories(network, teacher, np.arange(n), cache)
+    truth = combine(judge.table[-1], trajectories(network, judge, unseen, cache))
+    ends = combine(teacher.table[-1], found)
+    plan = _search(network, teacher, Space(find_bands(ends)), found, nfe)
+    rival = rivals.best_rival(network, classical, ends)
+
+    x = solve(
+        network.model,
+        network.starts[unseen],
+        plan,
+        cond=network.conditions(unseen),
+        batch_size=network.batch_size,
+    )
+    ours = mean_with_error(rms_errors(x, truth))
+    network.progress(nfe * held)
+    theirs = mean_with_error(rivals.errors(network, [rival], unseen, truth)[0])
+    wins = theirs.value is None or (ours.value is not None and ours.value < theirs.value)
+    record = Fit(fingerprint(model), nfe, held, *ours, rival.name, *theirs, wins)
+    if not wins:
+        warnings.warn(str(record), stacklevel=2)
+    return dataclasses.replace(plan if wins else rival.plan, name="tuned", fit=record)
+
+
+def _search(network: Network, teacher: Method, space: Space, found: np.ndarray, nfe: int) -> Plan:
+    """The stand-in proposes a grid, and a small real fit on it makes the stand-in more truthful."""
+    surrogate, few, model = (
+        Surrogate(teacher, space, found),
+        found[:, : found.shape[1] // 3],
+        network.model,
+    )
+    errors: dict[tuple[int, ...], float] = {}
+    for _ in range(_PILOTS):
+        grid = surrogate.best_grid(nfe) if errors else surrogate.even_grid(max(nfe, 4))
+        if grid not in errors:
+            pilot = fit(network, teacher, space, few, grid)
+            errors[grid] = pilot.error if len(grid) == nfe else np.inf
+            surrogate.learn(pilot.responses)
+    best = fit(network, teacher, space, found, min(errors, key=errors.__getitem__), LAST_SHIFTS)
+    table, offsets = (
+        best.table.astype(np.float32),
+        best.offsets.astype(np.float32).reshape(-1, *model.shape),
+    )
+    return methods.table_plan(
+        model.process, "tuned", best.times, table, bands=space.bands, offsets=offsets
+    )
+
+
+def _examples(model: Model, n: int | None) -> int:
+    """A large example holds more of each band, so fewer will do."""
+    usual = 6144 if model.small else 96 if math.prod(model.shape) <= 2**14 else 48
+    return check_count("n", usual if n is None else n, MIN_EXAMPLES, 1_000_000)
+
+
+def _teacher_calls(model: Model, nfe: int) -> int:
+    """In a few sizes only, so that budgets share their trajectories."""
+    if isinstance(model.process, SDE):
+        return 2 * max(model.process.steps, 64)
+    return 128 if model.small or nfe > 12 else 48
+
+
+def _in_turn(model: Model, cond: Any, n: int) -> Any:
+    if cond is None:
+        return model.each_label_in_turn(n)
+    cond = np.asarray(cond) if isinstance(cond, list | range) else cond
+    rows = max(np.shape(leaf)[0] if np.ndim(leaf) else 1 for leaf in jax.tree.leaves(cond))
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf)[np.arange(n) % rows], model.check_cond(cond, rows)
+    )

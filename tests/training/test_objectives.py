@@ -1,0 +1,154 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import diffuse_jax as dj
+from diffuse_jax.data import Batch
+from diffuse_jax.models import Preconditioned
+from diffuse_jax.numerics import example_keys
+from diffuse_jax.processes import Level
+from diffuse_jax.training import TrainSettings, init_state, make_train_step, recipe
+from tests.oracles import CHAIN, KEY, MEAN, PROCESSES, STD, VP, gaussian, normal
+
+N = 2**15
+BATCH, KEYS = Batch(np.float32(MEAN + STD * normal(N, 2))), example_keys(KEY, N)
+EVEN = (np.arange(N, dtype=np.float32) + 0.5) / N
+
+
+def loss(model, **options):
+    return jax.jit(lambda: dj.losses.denoising_loss(model, BATCH, KEYS, **options))()
+
+
+@pytest.mark.parametrize(
+    ("predicts", "expected"), [("eps", [1, 1, 0.05]), ("v", [0, 0.5, 5 / 101]), ("x0", [0, 1, 5])]
+)
+def test_min_snr_at_snr_0_1_and_100(predicts, expected):
+    snr = jnp.array([0.0, 1.0, 100.0])
+    level = Level(VP, 0.5, jnp.sqrt(snr / (1 + snr)), jnp.sqrt(1 / (1 + snr)), 0.0, 0.0)
+    np.testing.assert_allclose(dj.losses.weight("min-snr", predicts, level), expected, rtol=1e-6)
+
+
+def least_x0_error(ratio):
+    return 1 / (STD**-2 + ratio**-2)
+
+
+@pytest.mark.parametrize(
+    ("weighting", "predicts", "on_x0"),
+    [
+        ("simple", "v", lambda r: r**-2),
+        ("min-snr", "velocity", lambda r: np.minimum(r**-2, 5)),
+        ("edm", "eps", lambda r: r**-2 + 1),
+    ],
+)
+def test_weightings_integrate_to_their_closed_forms(weighting, predicts, on_x0):
+    ratios = np.array([level.ratio for level in VP.host_levels(VP.training_time(EVEN[16::32]))])
+    expected = np.mean(on_x0(ratios) * least_x0_error(ratios))
+    found = loss(gaussian(VP, predicts=predicts), weighting=weighting, quantiles=EVEN)
+    assert found == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "times"), [("edm", None), ("rectified-flow", dj.losses.LogNormal(-1, 3))]
+)
+def test_the_elbo_weighting_gives_the_information_between_the_ends(name, times):
+    """½ ∫ mmse dSNR = ½ log(1 + d² SNR), however the times are drawn."""
+    process = PROCESSES[name]
+    low, high = process.host_levels([process.t_min, process.t_max])
+    expected = 0.5 * np.log(
+        (1 + (STD / low.ratio) ** 2) / (1 + (STD * high.alpha / high.sigma) ** 2)
+    )
+    found = loss(gaussian(process, predicts="x0"), weighting="elbo", times=times, quantiles=EVEN)
+    assert found == pytest.approx(expected, rel=0.03)
+
+
+def test_log_normal_times_have_edms_noise_levels_on_any_process():
+    u = np.float32([0.05, 0.5, 0.9])
+    ratios = VP.level(dj.losses.LogNormal(-1.2, 0.8)(VP, u)).ratio
+    np.testing.assert_allclose(np.log(ratios), stats.norm.ppf(u, -1.2, 0.8), atol=1e-3)
+
+
+def test_edms_preconditioning_has_the_papers_coefficients():
+    edm, x, sigma = PROCESSES["edm"], normal(3, 2), np.float32([[0.01], [0.5], [40]])
+    apply = Preconditioned(lambda p, x, t, cond, key: jnp.sin(x), edm, "eps", sigma_data=0.5)
+    norm = np.hypot(sigma, 0.5)
+    expected = 0.25 / norm**2 * x + 0.5 * sigma / norm * np.sin(x / norm)
+    np.testing.assert_allclose(
+        dj.Model(edm, apply, None, (2,)).x0(x, sigma[:, 0]), expected, atol=1e-5
+    )
+
+
+def test_the_variance_term_is_least_at_the_true_reverse_variance():
+    """It has no gradient there, and none in the mean anywhere."""
+    exact, t, s = gaussian(CHAIN), *CHAIN.host_levels([0.004, 0.003])
+    small, large = dj.rules.posterior_variance(t, s), dj.rules.forward_variance(t, s)
+    true = small + (s.alpha * large / t.sigma**2) ** 2 * least_x0_error(t.ratio)
+    best = np.log(true / small) / np.log(large / small)
+
+    def apply(p, x, t, cond):
+        return jnp.concatenate([exact.eps(x, t) + p[0], jnp.full_like(x, 2 * p[1] - 1)], -1)
+
+    @jax.jit
+    @jax.grad
+    def slope(p):
+        model = dj.Model(CHAIN, apply, p, (2,))
+        return dj.losses.denoising_loss(model, BATCH, KEYS, times=[0.004, 0], weights=[0.0])
+
+    assert slope(jnp.array([0.3, 0.5]))[0] == 0
+    below, above = (slope(jnp.array([0, best + shift]))[1] for shift in (-0.03, 0.03))
+    assert below < 0 < above
+
+
+def test_stratified_times_fill_every_stratum_however_the_batch_is_cut():
+    def spread(model, batch, keys, quantiles):
+        return (
+            len(batch.x) ** -1 * model.params @ jax.nn.one_hot(jnp.int32(12 * quantiles), 12).sum(0)
+        )
+
+    model, sgd = dj.Model(VP, None, jnp.zeros(12), (2,)), optax.sgd(12.0)
+    step = jax.jit(make_train_step(model, sgd, spread, accumulate=3, stratified=True))
+    state, _ = step(init_state(model, sgd), Batch(normal(12, 2)), KEY)
+    np.testing.assert_allclose(state.params, -np.ones(12), rtol=1e-6)
+
+
+def test_accumulation_and_bfloat16_keep_the_update_and_float32_weights():
+    data = dj.data.open_dataset("ring", labelled=True)
+    model = dj.ModelSpec.for_data(data, network={"name": "mlp", "width": 8, "depth": 1}).build(KEY)
+    sgd, batch = optax.sgd(1.0), data.batch(0, 0, 64)
+
+    def head(**options):
+        state, _ = jax.jit(make_train_step(model, sgd, **options))(
+            init_state(model, sgd), batch, KEY
+        )
+        return state.params["head"]["kernel"]
+
+    whole, rough = head(), head(precision="bfloat16")
+    np.testing.assert_allclose(head(accumulate=4), whole, atol=1e-6)
+    assert rough.dtype == np.float32
+    assert 1e-5 < abs(rough - whole).max() < 0.03 * abs(whole).max()
+
+
+def test_flips_mirror_half_of_the_images_from_left_to_right():
+    x = np.broadcast_to(np.float32([[0, 1], [2, 3]]), (N, 2, 2))
+    model = dj.Model(VP, None, None, (2, 2))
+    mirrored = recipe.make_loss(
+        model, TrainSettings(flip=True), lambda m, batch, keys: batch.x.mean(0)
+    )
+    np.testing.assert_allclose(mirrored(model, Batch(x), KEYS), [[0.5, 0.5], [2.5, 2.5]], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("decay", "expected"),
+    [
+        ("cosine", [0.1, 1, 0.05 + 0.95 * 0.75, 0.05, 0.05]),
+        ("linear", [0.1, 1, 1 - 0.95 / 3, 0.05, 0.05]),
+        ("inverse-sqrt", [0.1, 1, 1, 1, 0.5]),
+    ],
+)
+def test_schedules(decay, expected):
+    rate = recipe.schedule(
+        TrainSettings(learning_rate=1, warmup_steps=9, decay=decay, decay_steps=39)
+    )
+    np.testing.assert_allclose([rate(k) for k in (0, 9, 19, 39, 156)], expected, rtol=1e-5)
