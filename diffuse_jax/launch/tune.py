@@ -42,7 +42,7 @@ def tune(args: argparse.Namespace) -> None:
                 jax.random.key(args.seed),
                 nfe,
                 n=args.n,
-                cond=label,
+                cond=model.each_label_in_turn(model.classes or 0) if label is None else label,
                 batch_size=args.batch_size,
                 progress=lambda share: bar.update(min(share, 1 - bar.n)),
             )

@@ -57,7 +57,9 @@ class RunFolder:
             )
         with locked(self.path, "training"):
             # A run that saved nothing has nothing to lose, so a mended config may take its place.
-            if self.steps() and (changes := differences(self.read()["identity"], identity)):
+            changes = differences(self.read()["identity"], identity) if self.steps() else []
+            # Rematerialisation changes the memory that a step takes, and not its result.
+            if changes := [line for line in changes if not line.startswith("network.remat:")]:
                 raise UsageError(
                     f"{self.path} holds a run with other settings:\n  "
                     + "\n  ".join(changes)

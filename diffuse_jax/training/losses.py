@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from diffuse_jax.data import Batch
 from diffuse_jax.errors import UsageError
@@ -80,7 +81,7 @@ def denoising_loss(
         steps = len(grid) - 1
         step = jnp.minimum((quantiles * steps).astype(jnp.int32), steps - 1)
         t, spacing = grid[step], steps * (grid[step] - grid[step + 1])
-        fits = callable(weights) or jnp.shape(weights) == (steps,)
+        fits = callable(weights) or np.shape(weights) == (steps,)
     level = process.level(t)
     if weights is None:
         scale = weight(weighting, model.predicts, level, spacing=spacing, **options)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtr, ndtri
 
 from diffuse_jax.errors import unknown
-from diffuse_jax.models.predictions import from_output, output_scale
+from diffuse_jax.models.predictions import COEFFICIENTS, output_scale
 from diffuse_jax.processes import Level, LinearProcess
 from diffuse_jax.processes.base import require_linear
 from diffuse_jax.training.settings import CHOICES
@@ -34,7 +34,10 @@ def weight(
             "target" is the prediction's own error over its target's variance.
         spacing: One over the density with which `t` was drawn, for "elbo".
     """
-    x0, eps = (error**2 for error in from_output(predicts, 1.0, 0.0, t))
+    # The squared errors in x̂_0 and ε̂ for an error of 1 in the output a·x_0 + b·ε.
+    a, b = map(jnp.asarray, COEFFICIENTS[predicts](t))
+    determinant = t.alpha * b - t.sigma * a
+    x0, eps = (t.sigma / determinant) ** 2, jnp.where(a == 0, 1 / b, t.alpha / determinant) ** 2
     match weighting:
         case "target":
             return output_scale(predicts, t) ** -2

@@ -50,7 +50,7 @@ def tune(
     Args:
         n: The trajectories to fit on. A third as many more are held out.
         cond: Conditions like those you will sample with, in any number of rows, which are taken
-            in turn. The default is each label in turn.
+            in turn. The default is each label and, half of the time, none.
         cache: Keep the trajectories on disk, for other budgets with the same key.
         progress: Called as work finishes, with the share of the whole that it was.
     """
@@ -141,9 +141,19 @@ def _teacher_calls(model: Model, nfe: int) -> int:
 
 def _in_turn(model: Model, cond: Any, n: int) -> Any:
     if cond is None:
-        return model.each_label_in_turn(n)
+        return None if model.classes is None else _labels(model, model.classes, n)
     cond = np.asarray(cond) if isinstance(cond, list | range) else cond
     rows = max(np.shape(leaf)[0] if np.ndim(leaf) else 1 for leaf in jax.tree.leaves(cond))
     return jax.tree.map(
         lambda leaf: np.asarray(leaf)[np.arange(n) % rows], model.check_cond(cond, rows)
     )
+
+
+def _labels(model: Model, classes: int, n: int) -> np.ndarray:
+    """Each label in turn. If the model can also be sampled with none, every other row has none."""
+    rows = np.arange(n, dtype=np.int32)
+    try:
+        jax.eval_shape(Model.output, model, np.zeros((1, *model.shape)), model.process.t_max)
+    except UsageError:
+        return rows % classes
+    return np.where(rows % 2, -1, rows // 2 % classes)

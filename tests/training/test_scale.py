@@ -70,7 +70,8 @@ def test_one_run_passes_through_every_layout_on_8_devices(tmp_path):
         for steps, layout in ((6, "sharded"), (9, "pmap"), (12, "data")):
             options = f"train.steps={{steps}}", f"train.parallel={{layout}}", "train.accumulate=2"
             assert main([*{RUN + out}, *options]) == 0
-        assert Sharded().sharding(np.zeros((3, 3, 64, 20))).shard_shape((3, 3, 64, 20)) == (3, 3, 8, 20)
+        kernel = np.zeros((3, 3, 64, 20))
+        assert Sharded().sharding(kernel).shard_shape(kernel.shape) == (3, 3, 8, 20)
         """,
         devices=8,
     )

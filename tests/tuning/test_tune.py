@@ -40,7 +40,7 @@ def textured(process, shape):
 @pytest.fixture(scope="module")
 def tuned():
     model = mixture(VP)
-    return model, dj.tune(model, KEY, 4, n=768)
+    return model, dj.tune(model, KEY, 4, n=768, cond=-1)
 
 
 def test_on_fresh_noise_it_has_its_reported_error_and_halves_the_classical_one(tuned):
@@ -144,7 +144,7 @@ def test_a_saved_plan_is_found_by_name_and_refuses_any_other_model(tuned, tmp_pa
     path = dj.save_plan(plan)
     expected = dj.sample(model, KEY, 8, plan)
     np.testing.assert_array_equal(dj.sample(model, KEY, 8, "tuned", nfe=4), expected)
-    with pytest.raises(dj.UsageError, match="no tuned plan for 5 calls. It has plans for 4"):
+    with pytest.raises(dj.UsageError, match=r"no tuned plan for 5 calls\. It has plans for 4"):
         dj.sample(model, KEY, 8, "tuned", nfe=5)
     trained = model.with_weights(jax.tree.map(lambda p: p + 0.01, model.weights))
     for other in (trained, dj.guidance.clip(model), mixture(dj.processes.VP(beta_max=19.0))):
