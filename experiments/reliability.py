@@ -55,7 +55,7 @@ def main() -> None:
         run, in_saves = RunFolder(broken), 0
         for _ in range(args.kills):
             process = start(broken, 10**6, 25)
-            assert process.stdout and process.stdout.readline(), process.communicate()
+            assert process.stdout.readline(), process.communicate()
             time.sleep(rng.uniform(0, 3))
             assert process.poll() is None, process.communicate()
             process.kill()
@@ -70,21 +70,16 @@ def main() -> None:
         process = start(broken, saved[-1] + 50, 25, preexec_fn=small_disk)
         message = process.communicate()[1].split("error:")[-1]
         print(f"With no room, it exits with {process.returncode} and says:{message}")
-        assert process.returncode == 1 and run.steps()[-1] == saved[-1]
+        assert (process.returncode, run.steps()[-1]) == (1, saved[-1])
 
         for out in (broken, whole):
             process = start(out, saved[-1] + 110, 10**6)
             assert not (process.communicate() and process.returncode)
         pairs = list(zip(everything(broken), everything(whole), strict=True))
-        losses = [
-            [(row["step"], row["loss"]) for row in RunFolder(out).metrics()]
-            for out in (broken, whole)
-        ]
+        logs = [[row["step"] for row in RunFolder(out).metrics()] for out in (broken, whole)]
         equal = sum(np.array_equal(*pair) for pair in pairs)
         print(f"{equal} of {len(pairs)} arrays are equal bit for bit.")
-        print(
-            f"The logs have the same steps: {[s for s, _ in losses[0]] == [s for s, _ in losses[1]]}."
-        )
+        print(f"The logs have the same steps: {logs[0] == logs[1]}.")
         sys.exit(equal != len(pairs))
 
 

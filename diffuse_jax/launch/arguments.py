@@ -60,6 +60,7 @@ def _model(sub: Parser) -> None:
     sub.add_argument("--seed", type=int, default=0, help="default: 0")
     sub.add_argument("--ema", type=_ema, default=True, help="an EMA rate of the run, or none")
     sub.add_argument("--decoder", help="a registered function that turns latents into pictures")
+    sub.add_argument("--precision", choices=("float32", "bfloat16"), help="of the network")
     limit = sub.add_mutually_exclusive_group()
     limit.add_argument("--clip", action="store_true", help="clip each x0 estimate to [-1, 1]")
     limit.add_argument("--threshold", type=float, metavar="Q", help="dynamic thresholding")

@@ -42,6 +42,8 @@ def tracker(description: str) -> Callable[[Iterable[np.ndarray], int], Iterator[
 
 def open_model(args: argparse.Namespace) -> Model:
     model = load(args.model, ema=args.ema)
+    if args.precision is not None:
+        model = model.astype(args.precision)
     if args.decoder is not None:
         model = model.replace(decode=DECODERS[args.decoder])
     if args.guidance is not None:
@@ -64,7 +66,7 @@ def model_options(args: argparse.Namespace) -> list[str]:
     words = imports(args) + ["--clip"] * args.clip
     if args.ema is not True:
         words += ["--ema", str(args.ema or "none")]
-    for name in ("threshold", "guidance", "rescale", "interval"):
+    for name in ("precision", "threshold", "guidance", "rescale", "interval"):
         if (value := getattr(args, name)) is not None:
             words += [f"--{name}", *map(str, np.atleast_1d(value))]
     return words

@@ -25,7 +25,7 @@ from diffuse_jax.files import digest, reading, replacing, write_text
 from diffuse_jax.launch import common, report, summaries
 from diffuse_jax.launch.config import CompareConfig
 from diffuse_jax.models import Model, Units
-from diffuse_jax.models.fingerprint import fingerprint
+from diffuse_jax.models.fingerprint import fingerprint, weights_fingerprint
 from diffuse_jax.sampling import saved
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.scan import prepare
@@ -93,6 +93,7 @@ def write_report(model: Model, config: CompareConfig, data: Dataset | None, job:
             labels = np.resize(batch.cond, settings.n)  # The classes in the data's own proportions.
     context: dict[str, Any] = {"model": fingerprint(model), "data": data and data.fingerprint}
     context |= {"process": repr(model.process), "code": job.code}
+    context["weights"] = weights_fingerprint(model)  # Unlike the other, it tells precisions apart.
     score = None
     if data is not None and settings.metrics:
         features = get_features(settings.features, settings.weights)

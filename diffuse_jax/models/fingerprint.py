@@ -12,17 +12,21 @@ from diffuse_jax.numerics import on_host
 from diffuse_jax.processes import Process
 
 
-def weights_fingerprint(model: Model) -> str:
+def weights_fingerprint(model: Model, dtype: Any = None) -> str:
     """Tells a run from the same run trained further. A few values of each array are enough."""
     while model.inner is not None:
         model = model.inner
-    return digest(b"".join(leaf.tobytes() for leaf in _some_values(model.weights)))
+    values = _some_values(model.weights)
+    return digest(b"".join(leaf.astype(dtype or leaf.dtype).tobytes() for leaf in values))
 
 
 def fingerprint(model: Model) -> str:
-    """Of the weights, the process, the shape, the prediction type and each wrapper's settings."""
+    """Of the weights, the process, the shape, the prediction type and each wrapper's settings.
+
+    It is the same in every precision.
+    """
     parts: list[Any] = [
-        weights_fingerprint(model),
+        weights_fingerprint(model, jax.numpy.bfloat16),
         model.shape,
         coefficients(model.process, model.shape),
     ]

@@ -205,6 +205,17 @@ class Model:
             return self
         return self.replace(apply=_Prepared(self.apply), params=prepare(self.params))
 
+    def astype(self, dtype: Any) -> "Model":
+        """With the network's weights, and so its arithmetic, in `dtype`. Samplers stay float32."""
+        if self.inner is not None:
+            return self.replace(params=(self.inner.astype(dtype), *self.params[1:]))
+
+        def cast(leaf: Any) -> Any:
+            floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            return jnp.asarray(leaf, dtype) if floating else leaf
+
+        return self.with_weights(jax.tree.map(cast, self.weights))
+
     def on_devices(self, devices: Sequence[Any] | None = None) -> "Model":
         """A copy on each device, by default of this host. Samplers split batches among them."""
         devices = jax.local_devices() if devices is None else devices

@@ -170,10 +170,10 @@ def _run_padded(
     def window(first: int) -> _Calls:
         return calls.rows(np.minimum(first + np.arange(most), length - 1))
 
-    halves = lanes.split((start, given.keys, given.cond), lanes.count(model, start[0]))
-    shared = [_Given(keys, cond, given.bands) for _, keys, cond in halves]
+    pieces = lanes.split((start, given.keys, given.cond), lanes.count(model, start[0]))
+    shared = [_Given(keys, cond, given.bands) for _, keys, cond in pieces]
     registers = [
-        _begin(calls.rows(0), half[0], own) for half, own in zip(halves, shared, strict=True)
+        _begin(calls.rows(0), piece[0], own) for piece, own in zip(pieces, shared, strict=True)
     ]
     # No calls yet: this compiles once for all lanes, and shows if `apply` closes over a tracer.
     if is_traced(registers) or is_traced(_run_chunk(model, window(1), 0, registers[0], shared[0])):

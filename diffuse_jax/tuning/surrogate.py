@@ -50,7 +50,9 @@ class Surrogate:
     def even_grid(self, nfe: int) -> tuple[int, ...]:
         """Between whose calls the output changes equally: a first guess, which needs no run."""
         changes = np.sqrt((np.diff(self.root[:, 1:], axis=1) ** 2).sum((0, 2)))
-        changes = changes * np.sqrt(self.alphas[1:]) + 1e-12  # Under much noise, they matter little.
+        changes = (
+            changes * np.sqrt(self.alphas[1:]) + 1e-12
+        )  # Under much noise, they matter little.
         lengths = np.append(0, changes.cumsum()) / changes.sum()
         steps = np.searchsorted(lengths, (np.arange(nfe) + 0.3) / nfe) - np.arange(nfe)
         steps = np.maximum.accumulate(np.minimum(steps, self.steps - nfe)) + np.arange(nfe)

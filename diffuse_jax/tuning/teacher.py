@@ -37,8 +37,8 @@ class Network:
         for first in range(0, len(x), self.batch_size):
             part = np.minimum(first + np.arange(self.batch_size), len(x) - 1)
             batch = jax.device_put((x[part].astype(t.dtype), t[part], self.conditions(rows[part])))
-            halves = lanes.split(batch, lanes.count(self.model, batch[0]))
-            parts += lanes.run(functools.partial(_output, self.model), halves)
+            pieces = lanes.split(batch, lanes.count(self.model, batch[0]))
+            parts += lanes.run(functools.partial(_output, self.model), pieces)
             self.progress(min(self.batch_size, len(x) - first))
         return np.concatenate(parts)[: len(x)]
 
