@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
     """A mean, and its standard error if that can be told."""
 
     value: float | None
-    error: float | None = None
+    standard_error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from diffuse_jax.analysis.likelihood import PIXEL, bits_per_dim, dequantize, log_likelihood
+from diffuse_jax.analysis.results import Estimate, mean_with_error
 from diffuse_jax.data import Dataset
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.evaluation.examples import in_own_units
 from diffuse_jax.evaluation.features import pad
-from diffuse_jax.evaluation.kernel import Estimate
 from diffuse_jax.evaluation.reference import ENDLESS_COUNT, Track, count
 from diffuse_jax.models import Model
 
@@ -47,5 +47,4 @@ def bits_per_dimension(
         return bits_per_dim(log_p[: len(batch.x)], model.shape, PIXEL if dataset.image else 1)
 
     batches = (bits(k, batch) for k, batch in enumerate(dataset.chunks(size, n)))
-    values = np.concatenate(list(track(batches, n)))
-    return Estimate(float(values.mean()), float(values.std(ddof=1) / np.sqrt(n)))
+    return mean_with_error(np.concatenate(list(track(batches, n))))

@@ -105,9 +105,11 @@ class Model:
             )
 
     def eps(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        """ε̂, the estimate of the noise in `x`."""
         return self.predict(x, t, cond).eps
 
     def x0(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
+        """x̂_0, the estimate of the clean example."""
         return self.predict(x, t, cond).x0
 
     def score(self, x: Any, t: Any, cond: Any = None) -> jax.Array:
@@ -262,9 +264,11 @@ class Model:
         return jax.tree.map(lambda p: _Function(p) if callable(p) else p, self.params)
 
     def with_weights(self, weights: Any) -> "Model":
+        """The same model with other `weights`."""
         return self.tree_unflatten(tuple(getattr(self, name) for name in _STATIC), (weights,))
 
     def replace(self, **changes: Any) -> "Model":
+        """The same model with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def level(self, x: jax.Array, t: Any) -> Level:

@@ -1,0 +1,31 @@
+"""Runs this project and its peers in turn on the same work, and prints the ratios.
+
+    pip install torch diffusers azula
+    python -m experiments.benchmark                  # every part
+    python -m experiments.benchmark sampling mlp     # some
+
+On a GPU both sides compute in bfloat16, and on the CPU in float32.
+"""
+
+import argparse
+import importlib
+import os
+
+from diffuse_jax.launch import host
+
+PARTS = ("sampling", "training", "mlp", "gradients", "command", "convolution", "features")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"unknown parts: {', '.join(unknown)}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    host.configure()  # The allocator's settings then hold for both sides.
+    for part in args.parts or PARTS:
+        importlib.import_module(f"experiments.benchmark.{part}").run(args)
