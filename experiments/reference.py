@@ -22,8 +22,9 @@ GUIDES = {
 }  # fmt: skip
 INTRO = """# Reference
 
-Every public name, with its arguments; one that ends in `=` is optional. `help(name)` has the rest of each docstring, and
-[Configs](configs.md) has every config key. `python -m experiments.reference` writes this page.
+Every public name, with its arguments; one that ends in `=` is optional. `help(name)` has the rest
+of each docstring, and [Configs](configs.md) has every config key.
+`python -m experiments.reference` writes this page.
 """
 
 

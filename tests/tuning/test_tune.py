@@ -160,7 +160,7 @@ def test_a_saved_plan_is_found_by_name_and_refuses_any_other_model(tuned, tmp_pa
 def test_plan_format_1_gives_what_it_gave():
     """The fixtures were written once. Never write them again."""
     folder = Path(__file__).with_name("format-1")
-    model = dj.guidance.classifier_free(dj.load(FIXTURES / "unet"), 2.0)
+    model = dj.guidance.clip(dj.guidance.classifier_free(dj.load(FIXTURES / "unet"), 2.0))
     then = np.load(folder / "outputs.npz")
     x = dj.solve(model.prepared(), then["x"], folder / "plan.npz", cond=1)
     np.testing.assert_allclose(x, then["result"], atol=1e-3)
