@@ -15,7 +15,6 @@ from scipy.stats import gmean
 
 import diffuse_jax as dj
 from diffuse_jax.analysis.sampler_check import moment_errors
-from diffuse_jax.sampling.scan import prepare
 
 GRIDS, BUDGETS = ("uniform", "quadratic", "log-snr", "karras"), (10, 20)
 
@@ -40,7 +39,7 @@ def main() -> None:
     noisy = [dj.plan(dj.processes.VP(), sampler).stochastic for sampler in samplers]
     errors = np.zeros((len(samplers), len(GRIDS), len(args.models), len(BUDGETS)))
     for m, source in enumerate(args.models):
-        model, key = prepare(dj.load(source)), jax.random.key(0)
+        model, key = dj.load(source).prepared(), jax.random.key(0)
         cond = model.each_label_in_turn(args.n)
         converged = dj.sample(model, key, args.n, "unipc:order=3", 100, grid="log-snr", cond=cond)
         for s, g, b in np.ndindex(errors[:, :, m].shape):

@@ -12,7 +12,6 @@ import jax
 
 import diffuse_jax as dj
 from diffuse_jax.analysis import bits_per_dim, dequantize
-from diffuse_jax.sampling.scan import prepare
 
 KEY = jax.random.key(0)
 
@@ -36,7 +35,7 @@ def second_run(function: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def cost(folder: str, n: int) -> None:
-    model = prepare(dj.load(folder))
+    model = dj.load(folder).prepared()
     data = dj.data.open_dataset(dj.storage.RunFolder(folder).read()["source"])
     x = dequantize(data.batch(0, 0, n).x, KEY)
     eps = jax.jit(dj.Model.eps)

@@ -12,7 +12,6 @@ import numpy as np
 
 import diffuse_jax as dj
 from diffuse_jax.guidance import Observation, classifier_free, clip, dps, mmps
-from diffuse_jax.sampling.scan import prepare
 from experiments.plots import panels, picture_rows, save
 
 KEY = jax.random.key(0)
@@ -21,7 +20,7 @@ KEY = jax.random.key(0)
 @functools.cache
 def cifar() -> tuple[dj.Model, np.ndarray]:
     """The model, and four of its images, rounded to 8 bits as a file would hold them."""
-    model = prepare(dj.load("google/ddpm-cifar10-32"))
+    model = dj.load("google/ddpm-cifar10-32").prepared()
     x = dj.sample(clip(model), jax.random.key(3), 4, "ddpm", 50)
     return model, np.rint(127.5 * (np.asarray(x) + 1)) / 127.5 - 1
 

@@ -11,13 +11,12 @@ from typing import Any
 import jax
 
 import diffuse_jax as dj
-from diffuse_jax.sampling.scan import prepare
 
 KEY, FRESH = jax.random.key(0), jax.random.key(1)
 
 
 def report(name: str, model: dj.Model) -> None:
-    model, n = prepare(model), 4096 if model.small else 64
+    model, n = model.prepared(), 4096 if model.small else 64
     options: Any = {"cond": model.each_label_in_turn(n), "batch_size": model.usual_batch}
     truth = dj.sample(model, FRESH, n, "unipc:order=3", 200, **options)
 

@@ -24,7 +24,6 @@ from diffuse_jax.analysis import figures
 from diffuse_jax.analysis.distances import rms_errors
 from diffuse_jax.analysis.results import mean_with_error
 from diffuse_jax.sampling.saved import saved_plans
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.tuning import methods, rivals, teacher
 from experiments import plots
 
@@ -88,7 +87,7 @@ def main() -> None:
     parser.add_argument("--n", type=int, default=48)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    model = prepare(dj.load(MODEL))
+    model = dj.load(MODEL).prepared()
     noise, rows = (
         np.asarray(jax.random.normal(jax.random.key(2027), (args.n, *model.shape))),
         np.arange(args.n),

@@ -19,7 +19,6 @@ from diffuse_jax.models import Model, Units
 from diffuse_jax.sampling.integrators import ode
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.saved import plan_digest
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solve import sample
 
 Arrays = dict[str, np.ndarray]
@@ -67,7 +66,7 @@ def compare(
         raise UsageError(
             f"Comparing {n} samples needs at least {2 * held} examples, got {len(data)}."
         )
-    model = prepare(model.replace(units=Units()))
+    model = model.replace(units=Units()).prepared()
     bench = _Bench(
         model, model.check_cond(cond, n), min(n, batch_size or n), reference_tolerance, keep
     )

@@ -17,7 +17,6 @@ from diffuse_jax.numerics import as_float, example_keys, gaussian_log_density
 from diffuse_jax.processes import LinearProcess
 from diffuse_jax.sampling.clocks import clock_for
 from diffuse_jax.sampling.integrators import Settings, ode
-from diffuse_jax.sampling.scan import prepare
 
 PIXEL = 2 / 255  # The distance between 8-bit values in [−1, 1].
 
@@ -71,7 +70,7 @@ def log_likelihood(
     x = model.units.from_data(model.check_batch(x))
     vectors, cond = draw_probes(x, key, trace, probes), model.check_cond(cond, len(x))
     solver = solvers.get_solver(settings)
-    latent, change, steps, finished = _flow(prepare(model), solver, settings, x, vectors, cond)
+    latent, change, steps, finished = _flow(model.prepared(), solver, settings, x, vectors, cond)
     change = solvers.check_finished(change, finished, settings) - model.units.log_volume(
         model.shape
     )

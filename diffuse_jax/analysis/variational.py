@@ -15,7 +15,6 @@ from diffuse_jax.numerics import draw_normal, example_keys, gaussian_log_density
 from diffuse_jax.processes import Discrete, Level, Process, grids
 from diffuse_jax.sampling.forward import check_stds, ddim_stds, levels_to_data, stack_levels
 from diffuse_jax.sampling.rules import forward_variance
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solve import check_key
 
 
@@ -83,7 +82,7 @@ def elbo(
     x = model.units.from_data(model.check_batch(x))
     keys, cond = example_keys(check_key(key), len(x)), model.check_cond(cond, len(x))
     prior, terms, last = _terms(
-        prepare(model), x, keys, cond, chain, variance == "learned", discrete
+        model.prepared(), x, keys, cond, chain, variance == "learned", discrete
     )
     last -= 0.0 if discrete else model.units.log_volume(model.shape)
     bound = Bound(last - prior - terms.sum(0), prior, terms, last, np.append(t.t, 0.0))

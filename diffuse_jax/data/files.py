@@ -12,7 +12,7 @@ from diffuse_jax.data.arrays import read_arrays, read_npy
 from diffuse_jax.data.cache import cached
 from diffuse_jax.data.dataset import ArrayDataset, Dataset
 from diffuse_jax.data.images import Picture, write_images
-from diffuse_jax.data.request import Examples, Request
+from diffuse_jax.data.request import Examples, MissingLabels, Request
 from diffuse_jax.data.rows import spans
 from diffuse_jax.data.toy import TOYS, Toy
 from diffuse_jax.errors import UsageError, check_count
@@ -63,7 +63,7 @@ def open_dataset(
         examples = _read_path(path := Path(source).expanduser(), request)
         source = str(path.resolve())
     if labelled and examples.labels is None:
-        raise UsageError(
+        raise MissingLabels(
             f"{source} has no labels. Add an array or a column named 'labels', set label_column, "
             "or train with data.conditional=false."
         )

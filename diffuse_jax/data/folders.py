@@ -8,7 +8,7 @@ from typing import IO
 from diffuse_jax.data.arrays import read_npy
 from diffuse_jax.data.cache import cached
 from diffuse_jax.data.images import Picture, write_images
-from diffuse_jax.data.request import Examples, Request, split_name
+from diffuse_jax.data.request import Examples, MissingLabels, Request, split_name
 from diffuse_jax.errors import UsageError
 
 # Pillow needs a plug-in for the last three. Without it they are named, not quietly left out.
@@ -56,7 +56,7 @@ def read_image_folder(folder: Path, paths: list[Path], request: Request) -> Exam
     labels = names = None
     if request.labelled:
         if loose := next((path for path in chosen if not _folder(path, depth)), None):
-            raise UsageError(
+            raise MissingLabels(
                 f"{loose} has no class. Put each image in a subfolder named after its class, or "
                 "train with data.conditional=false."
             )

@@ -23,6 +23,10 @@ class MissingSplit(UsageError):
     """The source is there, but not the split that was asked for."""
 
 
+class MissingLabels(UsageError):
+    """Labels were asked for, and the source has none."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """The checked arguments of `open_dataset`."""

@@ -109,13 +109,14 @@ def _compare(args: argparse.Namespace) -> None:
 def _start(args: argparse.Namespace, command: str, hosts: DistributedConfig | None = None) -> Any:
     """Set up the process, import the user's modules, and give the command's own."""
     host.configure()
-    if hosts is not None:
-        hosts.join()
-    host.catch_termination()
-    # Work that is kept between runs is not reused once this code changes.
-    files = [getattr(_import(module), "__file__", None) for module in args.modules]
-    args.code = [digest(Path(file).read_bytes()) for file in files if file]
-    return importlib.import_module(f"diffuse_jax.launch.{command}")
+    with host.first_imports():
+        if hosts is not None:
+            hosts.join()
+        host.catch_termination()
+        # Work that is kept between runs is not reused once this code changes.
+        files = [getattr(_import(module), "__file__", None) for module in args.modules]
+        args.code = [digest(Path(file).read_bytes()) for file in files if file]
+        return importlib.import_module(f"diffuse_jax.launch.{command}")
 
 
 def _import(module: str) -> Any:

@@ -28,7 +28,6 @@ from diffuse_jax.models import Model, Units
 from diffuse_jax.models.fingerprint import fingerprint, weights_fingerprint
 from diffuse_jax.sampling import saved
 from diffuse_jax.sampling.plan import Plan
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.sampling.solve import sample
 from diffuse_jax.storage.run import RunFolder
@@ -255,7 +254,7 @@ def _paths(
     cells = {name: cell for name, cell in cells.items() if not isinstance(cell.sampler, Plan)}
     names = [name for name in _FORMULATIONS if name in cells] or list(cells)[:5]
     n = min(len(result.results[0].samples), 16 if model.small else 1)
-    cond, model = None if labels is None else labels[:n], prepare(model.replace(units=Units()))
+    cond, model = None if labels is None else labels[:n], model.replace(units=Units()).prepared()
     paths = {}
     for name in common.progress_bar("trajectories", "sampler", iterable=names):
         cell, steps = cells[name], 40 if model.small else 20

@@ -12,7 +12,7 @@ import numpy as np
 
 from diffuse_jax.analysis import pictures
 from diffuse_jax.data import TOYS, Dataset, open_dataset
-from diffuse_jax.data.request import MissingSplit
+from diffuse_jax.data.request import MissingLabels, MissingSplit
 from diffuse_jax.errors import UsageError
 from diffuse_jax.evaluation import Reference, archive, get_features
 from diffuse_jax.evaluation.bits import bits_per_dimension
@@ -194,9 +194,7 @@ def _held_out(args: argparse.Namespace, labelled: bool) -> Dataset:
     def split(name: str | None) -> Dataset:
         try:
             return _open(args, args.reference, labelled=labelled, split=name, column=args.column)
-        except UsageError as error:
-            if "has no labels" not in str(error) and "has no class" not in str(error):
-                raise
+        except MissingLabels as error:
             raise UsageError(
                 f"The model takes labels, and {args.reference} has none. Add --unconditional."
             ) from error

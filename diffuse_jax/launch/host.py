@@ -1,10 +1,14 @@
 """Settings of the whole process. They are the command line's to make, and never the library's."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import platform
 import signal
+import sys
 import threading
+from collections.abc import Iterator
 
 from diffuse_jax.files import cache_folder
 
@@ -26,6 +30,20 @@ def configure() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)
+
+
+@contextlib.contextmanager
+def first_imports() -> Iterator[None]:
+    """What the imports make is never garbage, so the collector is spared every look at it."""
+    if "jax" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def catch_termination() -> None:

@@ -19,7 +19,6 @@ from diffuse_jax.models import Model
 from diffuse_jax.models.fingerprint import weights_fingerprint
 from diffuse_jax.sampling import solve
 from diffuse_jax.sampling.plan import Plan
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.schedule import default_grid, require_invertible, resolve, schedule
 
 FORMAT = 1
@@ -41,7 +40,7 @@ def invert(args: argparse.Namespace) -> None:
 
     size, steps = args.batch_size or model.usual_batch, len(times) - 1
     total = 2 * method.nfe * -(-len(x) // size) if isinstance(method, Plan) else None
-    model, state = prepare(model), model.units.from_data(x)
+    model, state = model.prepared(), model.units.from_data(x)
     with common.progress_bar("invert", "call", total=total) as bar:
         options: Any = {"grid": grid, "cond": label, "batch_size": size, "progress": bar.update}
         latents = solve.invert(model, state, sampler, steps, **options)

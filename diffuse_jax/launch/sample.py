@@ -22,7 +22,6 @@ from diffuse_jax.launch.results import Results, settings_of
 from diffuse_jax.models import Model
 from diffuse_jax.sampling import editing, saved, solve
 from diffuse_jax.sampling.plan import Plan
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.schedule import schedule
 
 # Enough for the picture, of images or of points.
@@ -85,7 +84,7 @@ def _fill(
 ) -> None:
     if not firsts:
         return
-    prepared = prepare(model.on_devices())
+    prepared = model.on_devices().prepared()
     # A whole batch for every device, even where fewer samples are kept.
     padded = size + -size % jax.local_device_count()
     with common.progress_bar("sample", "call", total=calls and calls * len(firsts)) as bar:

@@ -15,7 +15,7 @@ from diffuse_jax.sampling.clocks import Clock, clock_for
 from diffuse_jax.sampling.first_order import ddim
 from diffuse_jax.sampling.integrators import Settings
 from diffuse_jax.sampling.planner import make_plan
-from diffuse_jax.sampling.scan import prepare, run_plan
+from diffuse_jax.sampling.scan import run_plan
 from diffuse_jax.sampling.solution import Solution
 from diffuse_jax.sampling.solvers import (
     GridNoise,
@@ -38,7 +38,7 @@ def integrate(
 ) -> Solution:
     """Solve along `times`, with a DDIM step at each end where the equation is singular."""
     solver = get_solver(settings)
-    model = prepare(model)
+    model = model.prepared()
     head, body, tail = _split(model.process, settings, times)
     states, nfe = [x[None]], len(head[1:]) + len(tail[1:])
     if len(head) > 1:

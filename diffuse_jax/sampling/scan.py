@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse_jax.models import Model, Prediction
+from diffuse_jax.models import Model, Prediction, lanes
 from diffuse_jax.numerics import draw_normal, is_traced
 from diffuse_jax.processes import LinearProcess
-from diffuse_jax.sampling import lanes
 from diffuse_jax.sampling.bands import Bands
 from diffuse_jax.sampling.clocks import ode_field
 from diffuse_jax.sampling.plan import Plan
@@ -52,7 +51,7 @@ def run_plan(
     progress: Progress | None = None,
 ) -> Solution:
     """Run `plan` from `x`, a batch or a pair of them, with a key per example if it needs noise."""
-    model, keys = prepare(model), keys if plan.stochastic else None
+    model, keys = model.prepared(), keys if plan.stochastic else None
     xp = jnp if is_traced(plan) else np
     times = xp.append(0.0, plan.call_times)
     draws = np.array(plan.draws, np.int32)
@@ -69,14 +68,6 @@ def run_plan(
         progress(plan.nfe)
     times = plan.times if kept is None else xp.append(times[1:][kept], plan.times[-1])
     return Solution(result, times, states, x0, plan.nfe)
-
-
-def prepare(model: Model) -> Model:
-    """`model.prepared()`, compiled."""
-    return _prepare(model) if hasattr(model.apply, "prepare") else model
-
-
-_prepare = jax.jit(Model.prepared)
 
 
 def _advance(call: _Calls, registers: jax.Array, prediction: Any, share: Any, given: _Given) -> Any:
@@ -170,7 +161,8 @@ def _run_padded(
     def window(first: int) -> _Calls:
         return calls.rows(np.minimum(first + np.arange(most), length - 1))
 
-    pieces = lanes.split((start, given.keys, given.cond), lanes.count(model, start[0]))
+    parts = lanes.count(model, len(start[0]), start[0].devices())
+    pieces = lanes.split((start, given.keys, given.cond), parts)
     shared = [_Given(keys, cond, given.bands) for _, keys, cond in pieces]
     registers = [
         _begin(calls.rows(0), piece[0], own) for piece, own in zip(pieces, shared, strict=True)

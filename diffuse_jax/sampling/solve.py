@@ -18,7 +18,7 @@ from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.planner import make_plan
 from diffuse_jax.sampling.sampler import Sampler, get
-from diffuse_jax.sampling.scan import prepare, run_plan
+from diffuse_jax.sampling.scan import run_plan
 from diffuse_jax.sampling.schedule import is_stochastic, require_invertible, resolve, schedule
 from diffuse_jax.sampling.solution import Progress, Solution
 
@@ -152,7 +152,7 @@ def solve_directly(
         times = grids.check_times(model.process, times)
     keys = None if key is None else example_keys(check_key(key), len(x))
     cond = model.check_cond(cond, len(x))
-    solution = run_directly(prepare(model), sampler, times, x, keys, cond, full)
+    solution = run_directly(model.prepared(), sampler, times, x, keys, cond, full)
     return solution if full else solution.x
 
 
@@ -227,7 +227,7 @@ def _in_batches(
     """`run` over examples 0..n−1. The last batch is padded, so that all share one program."""
     cond = model.check_cond(cond, check_count("The number of examples", n))
     size = n if batch_size is None else min(n, check_count("batch_size", batch_size))
-    model = prepare(model)
+    model = model.prepared()
     parts = []
     for first in range(0, n, size):
         rows = np.minimum(first + np.arange(size), n - 1)

@@ -1,5 +1,6 @@
-"""Where a run's arrays live: on every device, spread over the devices, or stacked for `pmap`."""
+"""Where a run's arrays live, and how its step is compiled for them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from diffuse_jax.cluster import data_mesh
 from diffuse_jax.data import Batch
 from diffuse_jax.errors import UsageError
+from diffuse_jax.models import Model, lanes
 from diffuse_jax.training.settings import TrainSettings
-from diffuse_jax.training.step import Step, TrainState
+from diffuse_jax.training.step import Step, TrainState, TrainStep
 
 # Gathering an array smaller than this costs more than keeping copies of it.
 _MIN_SHARDED = 1024
@@ -37,7 +40,7 @@ class Layout:
         shardings = jax.tree.map(self.sharding, jax.eval_shape(init, *arguments))
         return jax.jit(init, out_shardings=shardings)(*arguments)
 
-    def compile(self, step: Step, state: TrainState) -> Step:
+    def compile(self, step: TrainStep, state: TrainState) -> Step:
         """`step` on a state from `enter`, which it consumes, and this host's part of a batch."""
         shardings = jax.tree.map(self.sharding, state)
         compiled = jax.jit(
@@ -83,7 +86,7 @@ class Pmap(Layout):
 
     axis_name = "devices"
 
-    def compile(self, step: Step, state: TrainState) -> Step:
+    def compile(self, step: TrainStep, state: TrainState) -> Step:
         mapped = jax.pmap(
             step, self.axis_name, in_axes=(0, 0, None), out_axes=(0, None), donate_argnums=0
         )
@@ -102,6 +105,43 @@ class Pmap(Layout):
         return jax.device_put(
             jax.tree.map(lambda a: np.asarray(a.addressable_data(0))[0], state), self.whole
         )
+
+
+class Lanes(Layout):
+    """One CPU device, on which two threads each sum the gradients of half of the batch's parts."""
+
+    def __init__(self, parts: int) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def compile(self, step: TrainStep, state: TrainState) -> Step:
+        draw = jax.jit(lambda *arguments: lanes.split(step.draw(*arguments), self.parts))
+        add, gradient = jax.jit(optax.tree.add, donate_argnums=0), None
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def update(state: TrainState, sums: list[Any]) -> Any:
+            return step.update(state, *optax.tree.scale(1 / self.parts, optax.tree.add(*sums)))
+
+        def run(state: TrainState, batch: Batch, key: jax.Array) -> Any:
+            nonlocal gradient
+            parts = draw(state.step, batch, key)
+            # Compiled here, or each thread would compile it.
+            gradient = gradient or jax.jit(step.gradient).lower(state.params, *parts[0]).compile()
+
+            def total(own: list[Any]) -> Any:
+                each = (jax.block_until_ready(gradient(state.params, *part)) for part in own)
+                return functools.reduce(add, each)
+
+            return update(state, lanes.run(total, [parts[::2], parts[1::2]]))
+
+        return run
+
+
+def fastest_layout(layout: Layout, model: Model, settings: TrainSettings) -> Layout:
+    """`Lanes` where they pay, and keep to the memory that `accumulate` asks for."""
+    parts = lanes.count(model, settings.batch_size, jax.devices())
+    suits = settings.parallel == "data" and parts >= 2 * settings.accumulate
+    return Lanes(parts) if suits else layout
 
 
 def choose_layout(settings: TrainSettings) -> Layout:

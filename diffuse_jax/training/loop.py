@@ -22,7 +22,7 @@ from diffuse_jax.storage.run import RunFolder
 from diffuse_jax.storage.spec import ModelSpec, identify
 from diffuse_jax.training import recipe
 from diffuse_jax.training.interrupts import Interrupts
-from diffuse_jax.training.layout import choose_layout
+from diffuse_jax.training.layout import choose_layout, fastest_layout
 from diffuse_jax.training.logbook import Logbook
 from diffuse_jax.training.monitor import Monitor
 from diffuse_jax.training.settings import TrainSettings
@@ -63,6 +63,8 @@ def train(
     spec = model if isinstance(model, ModelSpec) else None
     model = _fit_to_data(model.build(init_key) if isinstance(model, ModelSpec) else model, data)
     unseen = None if held_out is None else held_out_batch(model, as_dataset(held_out))
+    if spec is not None and loss is None:  # The user's own code may look at the batch as a whole.
+        layout = fastest_layout(layout, model, settings)
     optimizer = optimizer or recipe.make_optimizer(settings)
     pure_step = make_train_step(
         model,

@@ -8,7 +8,6 @@ from diffuse_jax.data import Batch
 from diffuse_jax.models import Model
 from diffuse_jax.numerics import draw_normal, example_keys
 from diffuse_jax.processes import LinearProcess
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solve import sample
 
 # σ/α. They are the same on every process, so that runs can be compared.
@@ -21,7 +20,7 @@ def held_out_loss(model: Model, batch: Batch, batch_size: int) -> dict[str, floa
     It does not depend on the process, the prediction type or the objective. On data of unit
     variance, the best linear denoiser that ignores all structure scores 1.
     """
-    process, model, n = model.process, prepare(model), len(batch.x)
+    process, model, n = model.process, model.prepared(), len(batch.x)
     if not isinstance(process, LinearProcess):
         return {}
     low, high = process.host_levels([process.t_min, process.t_max])

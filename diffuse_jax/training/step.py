@@ -1,5 +1,6 @@
 """One training step as a pure function."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -37,6 +38,63 @@ class TrainState(NamedTuple):
 Step = Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Metrics]]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainStep:
+    """A `Step` in its three stages, which a layout may also run one by one."""
+
+    model: Model
+    optimizer: optax.GradientTransformation
+    loss: Loss
+    axis_name: str | None
+    accumulate: int
+    stratified: bool
+    precision: Any
+
+    def __call__(
+        self, state: TrainState, batch: Batch, key: jax.Array
+    ) -> tuple[TrainState, Metrics]:
+        gradient = functools.partial(self.gradient, state.params)
+        found = _in_parts(gradient, self.draw(state.step, batch, key), self.accumulate)
+        if self.axis_name is not None:
+            found = jax.lax.pmean(found, self.axis_name)
+        return self.update(state, *found)
+
+    def draw(self, step: jax.Array, batch: Batch, key: jax.Array) -> tuple[Batch, jax.Array, Any]:
+        """The arguments of `gradient`, with a row for each example."""
+        n, axis = len(batch.x), self.axis_name
+        first = 0 if axis is None else n * jax.lax.axis_index(axis)
+        total = n if axis is None else n * jax.lax.axis_size(axis)
+        keys = example_keys(jax.random.fold_in(key, step), n, first)
+        if not self.stratified:
+            return batch, keys, {}
+        # The strata turn at random, or sorted data would tie each example to its own times.
+        turn = jax.random.randint(jax.random.fold_in(key, ~step), (), 0, total)
+        strata = (first + turn + jnp.arange(n)) % total
+        return batch, keys, {"quantiles": (strata + time_quantiles(keys)) / total}
+
+    def gradient(self, params: Any, batch: Batch, keys: jax.Array, extra: Any) -> Any:
+        """The loss and its gradient."""
+
+        def objective(params: Any) -> jax.Array:
+            model = self.model.with_weights(optax.tree.cast(params, self.precision))
+            return self.loss(model, batch, keys, **extra)
+
+        return jax.value_and_grad(objective)(params)
+
+    def update(self, state: TrainState, loss: jax.Array, grads: Any) -> tuple[TrainState, Metrics]:
+        changes, optimizer_state = self.optimizer.update(grads, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, changes)
+        ema = {
+            rate: update_ema(average, params, float(rate), state.updates)
+            for rate, average in state.ema.items()
+        }
+        updated = TrainState(state.step, state.updates + 1, params, optimizer_state, ema)
+        norm = optax.tree.norm(grads)
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        state = optax.tree.where(finite, updated, state)._replace(step=state.step + 1)
+        return state, {"loss": loss, "grad_norm": norm}
+
+
 def init_state(
     model: Model, optimizer: optax.GradientTransformation, ema: Sequence[float] = (0.999,)
 ) -> TrainState:
@@ -57,7 +115,7 @@ def make_train_step(
     accumulate: int = 1,
     stratified: bool = False,
     precision: Any = None,
-) -> Step:
+) -> TrainStep:
     """`step(state, batch, key) -> (state, metrics)`, for `jax.jit`, or `jax.pmap` with `axis_name`.
 
     Pass the same key every time and on every device: an example's noise depends on it, the step
@@ -71,41 +129,8 @@ def make_train_step(
         precision: The type in which the network gets its weights, such as "bfloat16". The weights
             themselves, their gradients and their averages keep their own.
     """
-    model = model.with_weights(None)
-
-    def objective(params: Any, batch: Batch, keys: jax.Array, extra: Any) -> jax.Array:
-        return loss(model.with_weights(optax.tree.cast(params, precision)), batch, keys, **extra)
-
-    def step(state: TrainState, batch: Batch, key: jax.Array) -> tuple[TrainState, Metrics]:
-        n = len(batch.x)
-        first = 0 if axis_name is None else n * jax.lax.axis_index(axis_name)
-        total = n if axis_name is None else n * jax.lax.axis_size(axis_name)
-        keys = example_keys(jax.random.fold_in(key, state.step), n, first)
-        extra = {}
-        if stratified:
-            # The strata turn at random, or sorted data would tie each example to its own times.
-            turn = jax.random.randint(jax.random.fold_in(key, ~state.step), (), 0, total)
-            extra["quantiles"] = (
-                (first + turn + jnp.arange(n)) % total + time_quantiles(keys)
-            ) / total
-        gradient = functools.partial(jax.value_and_grad(objective), state.params)
-        value, grads = _in_parts(gradient, (batch, keys, extra), accumulate)
-        if axis_name is not None:
-            value, grads = jax.lax.pmean((value, grads), axis_name)
-
-        changes, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, changes)
-        ema = {
-            rate: update_ema(average, params, float(rate), state.updates)
-            for rate, average in state.ema.items()
-        }
-        updated = TrainState(state.step, state.updates + 1, params, optimizer_state, ema)
-        norm = optax.tree.norm(grads)
-        finite = jnp.isfinite(value) & jnp.isfinite(norm)
-        state = optax.tree.where(finite, updated, state)._replace(step=state.step + 1)
-        return state, {"loss": value, "grad_norm": norm}
-
-    return step
+    bare = model.with_weights(None)
+    return TrainStep(bare, optimizer, loss, axis_name, accumulate, stratified, precision)
 
 
 def _in_parts(function: Callable[..., Any], arguments: Any, parts: int) -> Any:

@@ -18,7 +18,6 @@ from diffuse_jax.numerics import example_keys, is_traced
 from diffuse_jax.processes import SDE
 from diffuse_jax.sampling.forward import draw_prior
 from diffuse_jax.sampling.plan import Fit, Plan
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.sampling.solve import check_key, solve
 from diffuse_jax.tuning import methods, rivals
 from diffuse_jax.tuning.fitting import LAST_SHIFTS, fit
@@ -73,7 +72,7 @@ def tune(
     # Noise that no dj.sample with this key draws, so that judging the plan with it is fair.
     keys = example_keys(jax.random.fold_in(key, 2**32 - 1), n + held)
     network = Network(
-        prepare(model),
+        model.prepared(),
         np.asarray(draw_prior(model.process, keys, model.shape, model.process.t_max)),
         _in_turn(model, cond, n + held),
         min(held, check_count("batch_size", batch_size or (2048 if model.small else 16))),

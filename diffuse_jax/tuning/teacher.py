@@ -13,10 +13,9 @@ import numpy as np
 
 from diffuse_jax.errors import RunError, UsageError
 from diffuse_jax.files import cache_folder, digest, reading, replacing
-from diffuse_jax.models import Model
+from diffuse_jax.models import Model, lanes
 from diffuse_jax.models.fingerprint import fingerprint
 from diffuse_jax.processes import LinearProcess
-from diffuse_jax.sampling import lanes
 from diffuse_jax.sampling.clocks import ode_field
 from diffuse_jax.tuning.methods import Method
 
@@ -37,7 +36,7 @@ class Network:
         for first in range(0, len(x), self.batch_size):
             part = np.minimum(first + np.arange(self.batch_size), len(x) - 1)
             batch = jax.device_put((x[part].astype(t.dtype), t[part], self.conditions(rows[part])))
-            pieces = lanes.split(batch, lanes.count(self.model, batch[0]))
+            pieces = lanes.split(batch, lanes.count(self.model, len(part), batch[0].devices()))
             parts += lanes.run(functools.partial(_output, self.model), pieces)
             self.progress(min(self.batch_size, len(x) - first))
         return np.concatenate(parts)[: len(x)]

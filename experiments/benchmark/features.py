@@ -6,7 +6,6 @@ import functools
 import jax
 
 import diffuse_jax as dj
-from diffuse_jax.sampling.scan import prepare
 from experiments.benchmark.gradients import KEY, unet
 from experiments.benchmark.timing import race
 
@@ -16,7 +15,7 @@ SHAPE, SIZE, CALLS = (40, 72, 3), 3, 13
 def run(args: argparse.Namespace) -> None:
     x, bare = jax.random.normal(KEY, (SIZE, *SHAPE)), jax.jit(dj.Model.eps)
     for network in ({"channels": [48, 96, 96]}, {"name": "dit", "patch": 4, "width": 192}):
-        model = prepare(unet(SHAPE, **network))
+        model = unet(SHAPE, **network).prepared()
         solve = functools.partial(dj.solve, x=x, nfe=CALLS, cond=1)
         runs = {
             "bare calls": lambda model=model: [bare(model, x, 0.5, 1) for _ in range(CALLS)],

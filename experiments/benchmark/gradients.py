@@ -9,7 +9,6 @@ import numpy as np
 import optax
 
 import diffuse_jax as dj
-from diffuse_jax.sampling.scan import prepare
 from diffuse_jax.training import init_state, make_train_step
 from experiments.benchmark.timing import race
 
@@ -32,7 +31,7 @@ def log_weight(_: Any, x0: jax.Array, t: jax.Array, cond: Any) -> jax.Array:
 
 def run(args: argparse.Namespace) -> None:
     plain = unet((28, 28, 1))
-    model, x = prepare(plain), jax.random.normal(KEY, (SIZE, 28, 28, 1))
+    model, x = plain.prepared(), jax.random.normal(KEY, (SIZE, 28, 28, 1))
     alone = jax.jit(jax.grad(lambda x, model: (model.x0(x, 0.5) ** 2).sum()))
     guided = dj.guidance.guide(model, log_weight)
     through = jax.jit(jax.grad(lambda x, model: (dj.solve(model, x, "ddim", CALLS) ** 2).sum()))

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 import diffuse_jax as dj
-from diffuse_jax.sampling.scan import prepare
 from experiments.benchmark import peers
 from experiments.benchmark.timing import MODEL, PRECISION, race
 
@@ -29,7 +28,7 @@ def theirs(network: Any, make: Any, steps: int, x: torch.Tensor) -> np.ndarray:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = prepare(dj.load(MODEL).astype(PRECISION))
+    model = dj.load(MODEL).astype(PRECISION).prepared()
     unet = diffusers.UNet2DModel.from_pretrained(MODEL).eval().to(peers.DEVICE, peers.DTYPE)
     networks = peers.variants(unet, args.eager, freezing=True)
 

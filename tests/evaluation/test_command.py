@@ -10,6 +10,7 @@ from diffuse_jax.analysis.results import Estimate
 from diffuse_jax.errors import UsageError
 from diffuse_jax.launch import evaluate as command
 from diffuse_jax.launch.arguments import build_parser
+from diffuse_jax.launch.cli import main
 from diffuse_jax.models import Units
 
 DATA, SAMPLES = (
@@ -67,7 +68,7 @@ def test_points_are_scored_in_registered_features(monkeypatch, capsys):
     assert Image.open("out/neighbours.png").width > 500
 
 
-def test_refusals_name_the_remedy_and_keep_earlier_results():
+def test_refusals_name_the_remedy_and_keep_earlier_results(capsys):
     evaluate("made --reference data.npy --out kept --save-reference stats.npz --metrics kernel")
     before = Path("kept/evaluation.json").read_bytes()
     np.save("unit.npy", SAMPLES / 255)
@@ -83,12 +84,13 @@ def test_refusals_name_the_remedy_and_keep_earlier_results():
         "stats.npz --reference data.npy": "not samples",
         "killed --reference data.npy": "not finished",
         "absent.npz --reference data.npy": "does not exist",
-        "made --reference data.npy --n 0": "--n",
         "made --reference data.npy --tolerance 0.1": "does not apply to samples",
         "made --reference data.npy --features dinov2 --weights ./absent": "not a folder",
     }.items():
         with pytest.raises(UsageError, match=message):
             evaluate(line)
+    assert main(["evaluate", "made", "--reference", "data.npy", "--n", "0"]) == 2
+    assert "error: --n" in capsys.readouterr().err
     assert Path("kept/evaluation.json").read_bytes() == before
     assert not Path("out").exists()
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import diffuse_jax as dj
-from diffuse_jax.sampling import lanes, solve_directly
+from diffuse_jax.models import lanes
+from diffuse_jax.sampling import solve_directly
 from tests.oracles import CHAIN, KEY, VP, compilations, gaussian, mixture, normal, run_python
 
 X = normal(4, 2)
@@ -103,7 +104,7 @@ def test_two_lanes_give_the_samples_of_one(monkeypatch):
     whole = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
     monkeypatch.setattr(lanes, "MIN_WEIGHTS", 0)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    assert lanes.count(model, whole) == 2
+    assert lanes.count(model, len(whole), whole.devices()) == 2
     halves = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
     np.testing.assert_allclose(halves, whole, atol=1e-6)
 

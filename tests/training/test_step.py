@@ -10,6 +10,7 @@ import pytest
 
 import diffuse_jax as dj
 from diffuse_jax.data import Batch
+from diffuse_jax.models import lanes
 from diffuse_jax.training import init_state, make_train_step
 from diffuse_jax.training.step import update_ema
 from tests.oracles import KEY, MEAN, STD, VP, gaussian, normal, run_python
@@ -116,3 +117,19 @@ def test_pmap_and_all_devices_agree_with_one_device_and_share_checkpoints(tmp_pa
         chex.assert_trees_all_close(train("/moved", 6).params, train("/whole", 6).params, atol=1e-6)
         """
     run_python(setup + on_one)
+
+
+def test_lanes_train_as_the_whole_batch_does_and_resume_bit_for_bit(monkeypatch, tmp_path):
+    data = dj.data.ArrayDataset(normal(50, 2, 2, 3), np.arange(50) % 3)
+    spec = dj.ModelSpec.for_data(data, network={"name": "mlp", "width": 8, "dropout": 0.3})
+    sgd, run, seen = optax.sgd(0.1, momentum=0.9), lanes.run, []
+    train = functools.partial(dj.train, spec, data, batch_size=32, stratified=True, optimizer=sgd)
+    whole = train(steps=4)
+    monkeypatch.setattr(lanes, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(lanes, "run", lambda f, halves: seen.append(halves) or run(f, halves))
+    in_lanes = train(steps=4)
+    assert [len(half) for half in seen[0]] == [2, 2]
+    chex.assert_trees_all_close(in_lanes.params, whole.params, atol=1e-6)
+    train(steps=2, out=tmp_path)
+    chex.assert_trees_all_equal(train(steps=4, out=tmp_path).params, in_lanes.params)

@@ -19,11 +19,14 @@ class Prepared(NamedTuple):
     transformed: jax.Array | None
 
 
-@jax.jit
 def prepare(kernel: jax.Array | Prepared) -> Prepared:
-    if isinstance(kernel, Prepared):
-        return kernel
-    return Prepared(kernel, winograd.transform(widen(kernel)))
+    return kernel if isinstance(kernel, Prepared) else Prepared(kernel, _transform(kernel))
+
+
+@jax.jit
+def _transform(kernel: jax.Array) -> jax.Array:
+    """Compiled alone: a program that also returned the kernel would copy it."""
+    return winograd.transform(widen(kernel))
 
 
 class Conv(nnx.Module):
