@@ -53,10 +53,8 @@ def run(name: str, grid: str, steps: int, x: torch.Tensor, noise: torch.Tensor) 
         x = x * (1 + scheduler.sigmas[0] ** 2) ** 0.5
     with mock.patch(f"{kind.__module__}.randn_tensor", side_effect=iter(noise), create=True):
         for index in scheduler.timesteps:
-            state, signal = (
-                scheduler.scale_model_input(x, index),
-                float(scheduler.alphas_cumprod[int(index)]),
-            )
+            state = scheduler.scale_model_input(x, index)
+            signal = float(scheduler.alphas_cumprod[int(index)])
             output = eps(state, float(index), signal**0.5, (1 - signal) ** 0.5)
             if "learned" in name:
                 output = torch.cat([output, torch.sin(3 * state)], 1)

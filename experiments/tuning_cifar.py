@@ -88,10 +88,8 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     model = dj.load(MODEL).prepared()
-    noise, rows = (
-        np.asarray(jax.random.normal(jax.random.key(2027), (args.n, *model.shape))),
-        np.arange(args.n),
-    )
+    noise = np.asarray(jax.random.normal(jax.random.key(2027), (args.n, *model.shape)))
+    rows = np.arange(args.n)
     network = teacher.Network(model, noise, None, 16, lambda _: None)
     judge = methods.accurate(model.process, 100)
     truth = teacher.combine(judge.table[-1], teacher.trajectories(network, judge, rows, cache=True))

@@ -146,6 +146,5 @@ def _require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"Parquet files and Hugging Face data sets need {module}. Install it: "
-            'pip install "diffuse-jax[datasets]".'
+            f"Parquet files and Hugging Face data sets need {module}. Run: pip install datasets"
         ) from error

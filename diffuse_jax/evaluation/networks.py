@@ -57,8 +57,7 @@ def inception(weights: Weights) -> Network:
         from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
     except ImportError as error:
         raise UsageError(
-            f"The inception features need torch-fidelity ({error}). Run: pip install "
-            "'diffuse-jax[inception]'"
+            f"The inception features need torch-fidelity ({error}). Run: pip install torch-fidelity"
         ) from error
     except RuntimeError as error:
         raise UsageError(

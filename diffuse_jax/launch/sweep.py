@@ -99,10 +99,8 @@ def _write_table(variants: list[Variant], out: Path) -> str:
     ]
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / "sweep.csv", tables.to_csv(rows))
-    labels, numbers = (
-        ["index", *variants[0].values, "status"],
-        ["loss", "held_out_loss", "sliced_wasserstein"],
-    )
+    labels = ["index", *variants[0].values, "status"]
+    numbers = ["loss", "held_out_loss", "sliced_wasserstein"]
     lines = [
         [*(str(r[k]) for k in labels), *(tables.estimate(r.get(k)) for k in numbers)] for r in rows
     ]

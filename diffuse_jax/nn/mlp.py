@@ -32,10 +32,8 @@ class MLP(nnx.Module):
         self.dropout = checks.check_dropout(dropout)
         self.activation = checks.check_choice("activation", activation, ACTIVATIONS)
         width, depth = check_count("width", width), check_count("depth", depth)
-        size, last = (
-            math.prod(self.shape),
-            checks.check_optional_count("out_channels", out_channels),
-        )
+        size = math.prod(self.shape)
+        last = checks.check_optional_count("out_channels", out_channels)
         self.out_shape = (*self.shape[:-1], last) if last else self.shape
         self.embedding = Embedding(Sinusoids(32), width, self.classes, rngs=rngs)
         self.stem = Dense(size, width, gain=2, rngs=rngs)

@@ -52,11 +52,9 @@ def fit(
         effect = features[:, k + 1] - space.enter(trajectories[step + 1])
         responses.append(_response(space, step, (x - target) / alphas[step], effect))
 
-    end, steps, tried = (
-        space.enter(combine(teacher.table[-1], trajectories)),
-        np.arange(len(alphas)),
-        [],
-    )
+    end = space.enter(combine(teacher.table[-1], trajectories))
+    steps = np.arange(len(alphas))
+    tried = []
     for shift in (0, *shifts):
         t, alpha = (np.interp(step + shift * len(steps), steps, v) for v in (teacher.times, alphas))
         scales = np.where(np.arange(nfe + 1) == nfe - 1, alpha / alphas[step], 1)[:, None]

@@ -103,11 +103,9 @@ def tune(
 
 def _search(network: Network, teacher: Method, space: Space, found: np.ndarray, nfe: int) -> Plan:
     """The stand-in proposes a grid, and a small real fit on it makes the stand-in more truthful."""
-    surrogate, few, model = (
-        Surrogate(teacher, space, found),
-        found[:, : found.shape[1] // 3],
-        network.model,
-    )
+    surrogate = Surrogate(teacher, space, found)
+    few = found[:, : found.shape[1] // 3]
+    model = network.model
     errors: dict[tuple[int, ...], float] = {}
     for _ in range(_PILOTS):
         grid = surrogate.best_grid(nfe) if errors else surrogate.even_grid(max(nfe, 4))
@@ -116,10 +114,8 @@ def _search(network: Network, teacher: Method, space: Space, found: np.ndarray, 
             errors[grid] = pilot.error if len(grid) == nfe else np.inf
             surrogate.learn(pilot.responses)
     best = fit(network, teacher, space, found, min(errors, key=errors.__getitem__), LAST_SHIFTS)
-    table, offsets = (
-        best.table.astype(np.float32),
-        best.offsets.astype(np.float32).reshape(-1, *model.shape),
-    )
+    table = best.table.astype(np.float32)
+    offsets = best.offsets.astype(np.float32).reshape(-1, *model.shape)
     return methods.table_plan(
         model.process, "tuned", best.times, table, bands=space.bands, offsets=offsets
     )

@@ -75,10 +75,8 @@ def combine(row: np.ndarray, trajectories: np.ndarray) -> np.ndarray:
 
 def trajectories(network: Network, method: Method, rows: np.ndarray, cache: bool) -> np.ndarray:
     """The start and every output, as `(calls + 1, len(rows), *shape)`."""
-    calls, given = (
-        len(method.times),
-        jax.tree.leaves((network.starts[rows], network.conditions(rows))),
-    )
+    calls = len(method.times)
+    given = jax.tree.leaves((network.starts[rows], network.conditions(rows)))
     inputs = [fingerprint(network.model), method.name, calls, *(digest(a.tobytes()) for a in given)]
     file = cache_folder() / "trajectories" / f"{digest(json.dumps(inputs).encode())}.npy"
     if cache and file.exists():

@@ -80,10 +80,8 @@ def in_diffrax(weights: Any, x: jax.Array) -> jax.Array:
 
 
 def run(args: argparse.Namespace) -> None:
-    model, network = (
-        dj.Model(dj.processes.Discrete.linear(), apply, jax.device_put(WEIGHTS), (2,)),
-        Network(),
-    )
+    model = dj.Model(dj.processes.Discrete.linear(), apply, jax.device_put(WEIGHTS), (2,))
+    network = Network()
     for batch in (16, 4096):
         x = np.random.default_rng(1).normal(size=(batch, 2)).astype(np.float32)
         runs = {

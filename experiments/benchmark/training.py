@@ -61,10 +61,8 @@ def their_unet(shape: tuple[int, ...], options: dict[str, Any]) -> Any:
 
 def theirs(network: Any, x: torch.Tensor) -> Callable[[], Any]:
     weights, scheduler = list(network.parameters()), diffusers.DDPMScheduler()
-    optimizer, average = (
-        torch.optim.AdamW(weights, 1e-4, fused=True),
-        [w.detach().clone() for w in weights],
-    )
+    optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
+    average = [w.detach().clone() for w in weights]
 
     def advance() -> Any:
         noise, t = torch.randn_like(x), torch.randint(1000, (len(x),), device=x.device)

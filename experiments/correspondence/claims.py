@@ -13,11 +13,9 @@ import diffuse_jax as dj
 
 KEY, OTHER_KEY, THIRD_KEY = jax.random.split(jax.random.key(0), 3)
 VP = dj.processes.VP()
-MEANS, STDS, SHARES = (
-    np.array([-1.3, 0.2, 1.1]),
-    np.array([0.25, 0.15, 0.3]),
-    np.array([0.5, 0.2, 0.3]),
-)
+MEANS = np.array([-1.3, 0.2, 1.1])
+STDS = np.array([0.25, 0.15, 0.3])
+SHARES = np.array([0.5, 0.2, 0.3])
 X = np.linspace(-3, 3, 301)
 
 

@@ -102,5 +102,5 @@ def test_a_damaged_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
         open_dataset(tmp_path)
     for module, source in {"pyarrow": tmp_path, "datasets": f"hf:{tmp_path}"}.items():
         monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(dj.UsageError, match=r"pip install .diffuse-jax\[datasets\]"):
+        with pytest.raises(dj.UsageError, match="pip install datasets"):
             open_dataset(source)

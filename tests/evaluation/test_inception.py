@@ -11,7 +11,7 @@ from diffuse_jax.evaluation import get_features
 
 def test_a_missing_extra_is_refused_with_the_pip_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(UsageError, match=r"pip install 'diffuse-jax\[inception\]'"):
+    with pytest.raises(UsageError, match="pip install torch-fidelity"):
         get_features("inception", "weights.pth")
 
 

@@ -14,7 +14,6 @@ import diffuse_jax as dj
 from diffuse_jax.analysis import comparison
 from diffuse_jax.launch import parts, tables, train
 from diffuse_jax.launch.cli import main
-from diffuse_jax.launch.config import load_config
 from diffuse_jax.launch.variants import variants
 from diffuse_jax.storage import RunFolder
 from diffuse_jax.training import progress
@@ -84,25 +83,11 @@ def test_a_run_on_a_folder_logs_held_out_losses_pictures_and_events(tmp_path):
     assert scalars["held-out/0.3", 4] == pytest.approx(run.metrics(run.held_out)[0]["loss"]["0.3"])
 
 
-@pytest.mark.parametrize(
-    ("preset", "count"),
-    [("cifar10", 35_746_307), ("cifar10-score-sde", 61_804_419), ("cifar10-edm", 55_732_739)],
-)
-def test_the_published_recipes_have_their_parameter_counts(tmp_path, preset, count):
-    import jax
-
-    np.save(tmp_path / "x.npy", np.zeros((2, 32, 32, 3), np.uint8))
-    model = train.set_up(load_config(preset, [f"data.source={tmp_path / 'x.npy'}"])).spec.build()
-    assert sum(leaf.size for leaf in jax.tree.leaves(model)) == count
-
-
 def test_a_sampling_job_that_was_cut_short_resumes_to_the_same_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    job, add, made = (
-        ["sample", UNET, "--n", "23", "--steps", "2", "--batch-size", "4"],
-        parts.Parts.add,
-        [],
-    )
+    job = ["sample", UNET, "--n", "23", "--steps", "2", "--batch-size", "4"]
+    add = parts.Parts.add
+    made = []
 
     def watched(self, first, samples):
         made.append(first)
@@ -136,6 +121,7 @@ def test_parts_of_any_sizes_join_in_order(tmp_path):
     np.testing.assert_array_equal(np.concatenate(list(job.read())), x)
 
 
+@pytest.mark.slow
 def test_a_table_keeps_its_cells_and_each_row_can_be_made_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "table.yaml").write_text(

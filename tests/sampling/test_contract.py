@@ -29,7 +29,14 @@ VARIANTS = ["ddpm:variance=large", "ddim:eta=0.5", "euler-maruyama:eta=0", "heun
 ALL = [*dj.samplers.SAMPLERS, *VARIANTS]
 PLANNED = [name for name in ALL if dj.samplers.get(name).linear]
 X = normal(4, 2)
-every_process = pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
+QUICK = ("vp", "edm", "rectified-flow", "chain")
+every_process = pytest.mark.parametrize(
+    "process",
+    [
+        pytest.param(process, id=name, marks=[pytest.mark.slow] * (name not in QUICK))
+        for name, process in PROCESSES.items()
+    ],
+)
 
 
 def is_stochastic(name):

@@ -74,7 +74,7 @@ def test_a_mistyped_folder_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
         dj.load("runs")
 
 
-@pytest.mark.parametrize("name", ["mlp", "unet"])
+@pytest.mark.parametrize("name", ["mlp", pytest.param("unet", marks=pytest.mark.slow)])
 def test_format_1_opens_and_resumes_from_a_moved_relative_path(tmp_path, monkeypatch, name):
     """The fixtures were written once, with the outputs of the time. Never write them again."""
     shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)

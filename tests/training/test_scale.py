@@ -59,6 +59,7 @@ def assert_as_on_one_device(folder, tmp_path, steps, atol=1e-6):
         chex.assert_trees_all_close(*weights, atol=atol, rtol=0)
 
 
+@pytest.mark.slow
 def test_one_run_passes_through_every_layout_on_8_devices(tmp_path):
     out = ["--out", str(tmp_path / "run")]
     assert main([*RUN, "train.steps=3", *out]) == 0
