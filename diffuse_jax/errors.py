@@ -13,10 +13,10 @@ class RunError(RuntimeError):
     """Work that started and cannot finish, such as a diverged run or a failed save."""
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+def unknown(kind: str, name: object, known: Iterable[str], meant: str | None = None) -> UsageError:
     """The refusal of a name, with the nearest known one."""
     known = sorted(known)
-    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    close = [meant] if meant else difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(known) or 'none'}.")
 

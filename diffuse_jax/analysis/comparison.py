@@ -14,11 +14,11 @@ import numpy as np
 from diffuse_jax.analysis.cells import Cell, cells
 from diffuse_jax.analysis.distances import rms_errors, sliced_wasserstein
 from diffuse_jax.analysis.results import Comparison, Result, mean_with_error
-from diffuse_jax.errors import UsageError, check_count
+from diffuse_jax.errors import check_count
 from diffuse_jax.models import Model, Units
 from diffuse_jax.sampling.integrators import ode
 from diffuse_jax.sampling.plan import Plan
-from diffuse_jax.sampling.saved import plan_digest
+from diffuse_jax.sampling.saved import expand, plan_digest
 from diffuse_jax.sampling.solve import sample
 
 Arrays = dict[str, np.ndarray]
@@ -52,20 +52,19 @@ def compare(
 
     Args:
         key: One key, or a list of them to repeat everything with.
-        data: At least 2n examples in state units. Half set the floor, and half are the target.
+        data: Distinct examples in state units, best 2n or more. Half set the floor, and half are
+            the target.
         error_n: How many of the samples are solved to convergence, for the error. By default all.
         score: More measures, from the samples in batches.
         keep: `keep(description, make)` may store what `make()` gives, and give it again later.
         track: Wraps the list of cells, as `tqdm` does.
     """
-    todo = cells(model.process, samplers, nfe, tolerances, steps, grids)
+    todo = cells(model.process, expand(model, samplers), nfe, tolerances, steps, grids)
     keys = list(key) if isinstance(key, Sequence) else [key]
     held = min(check_count("n", n), MAX_HELD_SMALL if model.small else MAX_HELD)
     solved = min(held, check_count("error_n", error_n or n))
-    if data is not None and len(data) < 2 * held:
-        raise UsageError(
-            f"Comparing {n} samples needs at least {2 * held} examples, got {len(data)}."
-        )
+    if data is not None:
+        check_count("The number of examples in data", len(data), 2)
     model = model.replace(units=Units()).prepared()
     bench = _Bench(
         model, model.check_cond(cond, n), min(n, batch_size or n), reference_tolerance, keep
@@ -74,6 +73,7 @@ def compare(
         held = solved
         data = np.concatenate([bench.converged(keys[0], held, first) for first in (0, n)])
     like, target = np.array_split(np.asarray(data), [len(data) // 2])
+    sliced = min(held, len(like))
 
     def trial(cell: Cell, key: jax.Array) -> Arrays:
         first: list[np.ndarray] = []
@@ -96,7 +96,7 @@ def compare(
             found = {} if score is None else score(stream)
             sum(1 for _ in stream)
             x = np.concatenate(first)[:held]
-            found["sliced_wasserstein"] = sliced_wasserstein(x, target)
+            found["sliced_wasserstein"] = sliced_wasserstein(x[:sliced], target)
             if not cell.stochastic:
                 errors = rms_errors(x[:solved], bench.converged(key, solved))
                 found["error"], found["error_se"] = mean_with_error(errors)
@@ -116,9 +116,9 @@ def compare(
         results.append(
             Result(cell, [json.loads(str(f["scores"])) for f in found], found[0]["samples"])
         )
-    starts = range(0, len(like) - held + 1, held)[:16]
+    starts = range(0, len(like) - sliced + 1, sliced)[:16]
     return Comparison(
-        results, target, [sliced_wasserstein(like[i : i + held], target) for i in starts]
+        results, target, [sliced_wasserstein(like[i : i + sliced], target) for i in starts]
     )
 
 

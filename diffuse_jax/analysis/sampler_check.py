@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from diffuse_jax.errors import UsageError
 from diffuse_jax.models import Prediction
 from diffuse_jax.numerics import on_host
 from diffuse_jax.processes import VP, Level, LinearProcess, grid
@@ -53,6 +54,8 @@ def check_sampler(
 ) -> SamplerCheck:
     """Measure any sampler that has a plan, on `process` or VP."""
     sampler, process = get(sampler), process or VP()
+    if not sampler.linear:
+        raise UsageError(f"The check needs a plan, and {sampler} has none. Use compare instead.")
     whole = plan(process, sampler, steps)
     # Both ends are singular and would hide the order.
     interior = np.array([0.6, 0.2]) * process.t_max

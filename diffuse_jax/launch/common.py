@@ -101,6 +101,12 @@ def chosen_label(model: Model, args: argparse.Namespace) -> np.ndarray | None:
     return np.asarray(model.check_cond(args.label, 1))
 
 
+def check_folder(path: Path) -> None:
+    """Before the work, not after it."""
+    if not (taken := next(p for p in (path, *path.parents) if p.exists())).is_dir():
+        raise UsageError(f"{taken} is a file, so nothing can be written in it. Give a folder.")
+
+
 def new_folder(parent: str, model: str, ours: Callable[[Path], bool] = lambda _: False) -> Path:
     """The first of parent/NAME, parent/NAME-2, ... that does not exist, or is `ours`."""
     name = Path(model).resolve().name

@@ -17,7 +17,7 @@ import numpy as np
 from diffuse_jax.analysis import comparison
 from diffuse_jax.analysis.cells import Cell, cells
 from diffuse_jax.analysis.results import Comparison
-from diffuse_jax.data import Dataset, open_dataset
+from diffuse_jax.data import ArrayDataset, Dataset, open_dataset
 from diffuse_jax.errors import UsageError
 from diffuse_jax.evaluation import FEATURES, METRICS, Reference, get_features
 from diffuse_jax.evaluation.reference import check_metrics
@@ -63,6 +63,7 @@ def compare(args: argparse.Namespace, settings: CompareConfig) -> None:
     # The same command again finds its finished cells.
     out = Path(args.model) if run else Path("comparisons", Path(args.model).resolve().name)
     out = args.out or (out / Path(args.config).stem if args.config else out)
+    common.check_folder(out)
     options = common.model_options(args) + (["--data", args.data] if args.data else [])
     write_report(model, settings, data, Job(args.model, options, args.code, args.seed, out, run))
 
@@ -82,16 +83,17 @@ def check(model: Model, config: CompareConfig, data: Dataset | None) -> None:
 
 def write_report(model: Model, config: CompareConfig, data: Dataset | None, job: Job) -> None:
     settings = _complete(model, config, data)
-    samplers, seeds = _samplers(model, settings), settings.seeds or [job.seed]
-    examples, labels = None, model.each_label_in_turn(settings.n)
+    seeds, labels = settings.seeds or [job.seed], labels_like(model, data, settings.n)
+    samplers, examples = list(settings.samplers), None
+    if settings.tuned and "tuned" not in samplers:
+        samplers += saved.usable_plans(model, labels)
     if data is not None:
         size = 2 * (comparison.MAX_HELD_SMALL if model.small else comparison.MAX_HELD)
-        batch = in_units(model.units, data, data.batch(1, 0, size))
-        examples = batch.x
-        if batch.cond is not None and labels is not None:
-            labels = np.resize(batch.cond, settings.n)  # The classes in the data's own proportions.
+        size = max(2, min(size, data.count or size))  # A repeated example would lower the floor.
+        examples = in_units(model.units, data, data.batch(1, 0, size)).x
     context: dict[str, Any] = {"model": fingerprint(model), "data": data and data.fingerprint}
     context |= {"process": repr(model.process), "code": job.code}
+    context["labels"] = None if labels is None else digest(labels.tobytes())
     context["weights"] = weights_fingerprint(model)  # Unlike the other, it tells precisions apart.
     score = None
     if data is not None and settings.metrics:
@@ -102,6 +104,11 @@ def write_report(model: Model, config: CompareConfig, data: Dataset | None, job:
         def score(batches: Iterator[np.ndarray]) -> dict[str, Any]:
             return reference.score(map(model.units.to_data, batches), settings.metrics)
 
+    setup = {
+        "device": f"{jax.local_device_count()} × {jax.devices()[0].device_kind}",
+        "batch_size": settings.batch_size,
+        "version": ", ".join(f"{name} {version(name)}" for name in ("diffuse-jax", "jax")),
+    }
     (job.out / "cells").mkdir(parents=True, exist_ok=True)
     spread = model.on_devices()
     result = comparison.compare(
@@ -112,7 +119,7 @@ def write_report(model: Model, config: CompareConfig, data: Dataset | None, job:
         data=examples,
         cond=labels,
         score=score,
-        keep=functools.partial(_keep, job.out / "cells", context),
+        keep=functools.partial(_keep, job.out / "cells", context, setup),
         track=_track,
     )
     provenance = {
@@ -121,9 +128,10 @@ def write_report(model: Model, config: CompareConfig, data: Dataset | None, job:
         "data": data and data.source,
         "data_fingerprint": context["data"],
         "features": settings.features if settings.metrics else None,
-        "device": f"{jax.local_device_count()} × {jax.devices()[0].device_kind}",
-        "version": ", ".join(f"{name} {version(name)}" for name in ("diffuse-jax", "jax")),
     }
+    for name in setup:  # Kept cells may come from another machine or release.
+        made = (str(trial["setup"][name]) for r in result.results for trial in r.trials)
+        provenance[name] = "; ".join(dict.fromkeys(made))
     rows = summaries.rows(
         result, seeds, lambda c, seed: provenance | {"command": _command(job, settings, c, seed)}
     )
@@ -162,7 +170,7 @@ def _complete(model: Model, settings: CompareConfig, data: Dataset | None) -> An
         "nfe": [] if settings.steps else [12, 25, 50, 100] if small else [12, 20, 40],
         "steps": [],
         "grids": [None],
-        "reference_tolerance": 1e-5 if small else 1e-4,
+        "reference_tolerance": 1e-5,
         "metrics": list(METRICS)
         if data is not None and not small and n >= _MIN_FOR_METRICS
         else [],
@@ -171,16 +179,18 @@ def _complete(model: Model, settings: CompareConfig, data: Dataset | None) -> An
     return dataclasses.replace(settings, **unset)
 
 
-def _samplers(model: Model, settings: CompareConfig) -> list[Any]:
-    """Names, and the plans that "tuned" and file names stand for."""
-    found = [saved.find(model, name, None) for name in settings.samplers if name != "tuned"]
-    return found + (
-        saved.saved_plans(model) if settings.tuned or "tuned" in settings.samplers else []
-    )
+def labels_like(model: Model, data: Dataset | None, n: int) -> np.ndarray | None:
+    """The classes in the data's own proportions, mixed, or else each in turn."""
+    if model.classes is None or data is None or data.classes is None:
+        return model.each_label_in_turn(n)
+    known = data.labels if isinstance(data, ArrayDataset) else None
+    ranked = np.sort(data.batch(1, 0, n).cond if known is None else known)
+    chosen = ranked[(2 * np.arange(n) + 1) * len(ranked) // (2 * n)]
+    return np.random.default_rng(0).permutation(chosen)
 
 
 def _keep(
-    folder: Path, context: Any, description: Any, make: Callable[[], comparison.Arrays]
+    folder: Path, context: Any, setup: Any, description: Any, make: Callable[[], comparison.Arrays]
 ) -> comparison.Arrays:
     """A finished cell is a file, named by all that it depends on."""
     described = json.dumps({"format": CELL_FORMAT, **context, **description}, sort_keys=True)
@@ -189,6 +199,8 @@ def _keep(
         with reading(path), np.load(path) as file:
             return dict(file)
     arrays: Any = make()
+    if "scores" in arrays:
+        arrays["scores"] = json.dumps(json.loads(str(arrays["scores"])) | {"setup": setup})
     with replacing(path) as out:
         np.savez(out, description=described, **arrays)
     return arrays

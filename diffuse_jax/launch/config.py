@@ -17,6 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the presets inside the package, and a checkout beside it.
 PRESETS = next(p for p in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if p.is_dir())
 _PARTS = {"process": "vp", "network": "auto"}
+_USUAL = {"train.lr": "train.learning_rate", "train.epochs": "train.steps"}
 
 
 @dataclasses.dataclass
@@ -167,6 +168,11 @@ def _merge(base: DictConfig, overrides: Sequence[str]) -> Config:
         key = error.full_key
         raise UsageError(f"{key} is not set. Add {key}=... to the command.") from error
     except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
+        if "incompatible container" in str(error):
+            raise UsageError(
+                "A key is given both as a list and as a section. To sweep a process along with "
+                "its options, list the names in sweep.process.name; likewise for a network."
+            ) from error
         where = getattr(error, "full_key", None) or "the config"
         raise UsageError(f"Bad value in {where}: {str(error).splitlines()[0]}.") from error
     config.compare.check()
@@ -193,10 +199,15 @@ def _check_keys(schema: Any, values: Any, prefix: str = "") -> None:
     if not isinstance(values, dict):
         raise UsageError(f"{prefix[:-1]} is a section with the keys {', '.join(fields)}.")
     for key, value in values.items():
+        if "." in str(key):
+            raise UsageError(f"In a file, write {key} as a key inside the section before its dot.")
         if key not in fields:
-            raise unknown("config key", f"{prefix}{key}", [prefix + name for name in fields])
+            known = [prefix + name for name in fields]
+            raise unknown("config key", f"{prefix}{key}", known, _USUAL.get(f"{prefix}{key}"))
         if dataclasses.is_dataclass(fields[key]):
             _check_keys(fields[key], value, f"{prefix}{key}.")
+        elif key == "sweep" and not isinstance(value, dict):
+            raise UsageError("sweep maps keys to lists of values, as in sweep.seed=[0,1].")
         elif "list[" in str(fields[key]) and not (
             isinstance(value, list | None) or "${" in str(value)
         ):

@@ -37,11 +37,18 @@ def evaluate(args: argparse.Namespace) -> None:
     of_model = _is_model(args.subject)
     for name in _FOR_SAMPLES if of_model else _FOR_MODELS:
         if getattr(args, name) is not None and getattr(args, name) is not False:
+            if of_model and not Path(args.subject).expanduser().exists():
+                raise UsageError(
+                    f"{args.subject} does not exist. Check the path or, if it is a model on the "
+                    f"hub, leave out {_flag(name)}."
+                )
             kind = "a model" if of_model else "samples"
             raise UsageError(f"{_flag(name)} does not apply to {kind}. Leave it out.")
-    out = args.out or common.new_folder("evaluations", args.subject)
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file. Give a folder as --out.")
+    common.check_folder(out := args.out or common.new_folder("evaluations", args.subject))
+    if (stats := args.save_reference) is not None:
+        common.check_folder(stats.parent)
+        if stats.exists() and not archive.holds_reference(stats):
+            raise UsageError(f"{stats} is not a file of statistics. Choose a new --save-reference.")
     for path in (out / _RECORD, out / _PICTURE, args.save_reference):
         if path is not None and path.exists() and not args.overwrite:
             raise UsageError(f"{path} exists. Choose another place, or add --overwrite.")
@@ -92,10 +99,10 @@ def _open_samples(args: argparse.Namespace) -> Dataset:
     path = Path(args.subject).expanduser()
     if archive.holds_reference(path):
         raise UsageError(f"{path} holds statistics, not samples. Give it as --reference.")
+    if (path / "unfinished/settings.json").exists():
+        raise UsageError(f"Sampling into {path} has not finished. Run that command again first.")
     if (path / "samples.npz").is_file():
         return _open(args, path / "samples.npz")
-    if (path / "unfinished").is_dir():
-        raise UsageError(f"Sampling into {path} has not finished. Run that command again first.")
     if (path / "samples.json").is_file():  # The pictures beside it are overviews, not samples.
         folders = [
             child for child in path.iterdir() if child.is_dir() and any(child.glob("0*.png"))

@@ -16,7 +16,7 @@ from diffuse_jax.files import reading, replacing
 from diffuse_jax.launch import common, inputs
 from diffuse_jax.launch.results import Results, settings_of
 from diffuse_jax.models import Model
-from diffuse_jax.models.fingerprint import weights_fingerprint
+from diffuse_jax.models.fingerprint import brief_fingerprint
 from diffuse_jax.sampling import solve
 from diffuse_jax.sampling.plan import Plan
 from diffuse_jax.sampling.schedule import default_grid, require_invertible, resolve, schedule
@@ -50,7 +50,7 @@ def invert(args: argparse.Namespace) -> None:
     made: Any = {"format": FORMAT, "sampler": str(sampler), "steps": steps, "grid": grid}
     made |= {
         "model": json.dumps({name: getattr(args, name) for name in _MODEL_OPTIONS}),
-        "weights": weights_fingerprint(model),
+        "weights": brief_fingerprint(model),
     }
     with replacing(results.path) as file:
         np.savez(file, *jax.tree.leaves(latents), **made)
@@ -79,7 +79,7 @@ def adopt_settings(args: argparse.Namespace) -> None:
 
 def read_latents(path: Path, model: Model) -> Any:
     with reading(path), np.load(path) as file:
-        if file["weights"] != weights_fingerprint(model):
+        if file["weights"] != brief_fingerprint(model):
             warnings.warn(
                 f"{path} was made with other weights, so it leads elsewhere.", stacklevel=1
             )

@@ -119,13 +119,17 @@ def write_npz(file: IO[bytes], n: int, *arrays: Iterable[np.ndarray]) -> None:
                     member.write(chunk.tobytes())
 
 
+def remove_samples(folder: Path, png: bool) -> None:
+    numbered = (path for path in folder.glob("images/??????*.png") if path.stem.isdecimal())
+    with writing(folder):
+        for path in [*numbered, folder / "labels.npy"] if png else [folder / "samples.npz"]:
+            path.unlink(missing_ok=True)
+
+
 def write_pngs(folder: Path, n: int, chunks: Iterable[np.ndarray]) -> None:
-    """000000.png and so on. Those of an earlier, larger job go."""
+    """000000.png and so on."""
     with writing(folder):
         folder.mkdir(exist_ok=True)
-        for old in folder.glob("*.png"):
-            if old.stem.isdecimal():
-                old.unlink()
         for index, image in enumerate(image for chunk in chunks for image in chunk):
             picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
             picture.save(folder / f"{index:0{max(6, len(str(n - 1)))}}.png")

@@ -31,13 +31,18 @@ class Results:
 
     def __init__(self, path: Path, record: str, settings: dict[str, Any], overwrite: bool) -> None:
         self.path, self.record, self.settings = path, path.with_name(record), settings
-        if (path.exists() or self.record.exists()) and not overwrite:
-            old = read_json(self.record) if self.record.exists() else {}
-            if changes := differences(old, settings):
-                raise UsageError(
-                    f"{path if path.exists() else self.record} was made with other settings "
-                    f"({'; '.join(changes)}). Choose another --out, or add --overwrite."
-                )
+        if overwrite:
+            return
+        if self.record.exists() and (changes := differences(read_json(self.record), settings)):
+            raise UsageError(
+                f"{path if path.exists() else self.record} was made with other settings "
+                f"({'; '.join(changes)}). Choose another --out, or add --overwrite."
+            )
+        if path.exists() and not self.record.exists():
+            raise UsageError(
+                f"{path} exists, with no record of how it was made. Choose another --out, or add "
+                "--overwrite to write over it."
+            )
 
     def note(self) -> None:
         write_text(self.record, json.dumps(self.settings, indent=1) + "\n")

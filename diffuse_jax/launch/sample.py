@@ -14,10 +14,10 @@ import numpy as np
 from diffuse_jax import cluster
 from diffuse_jax.analysis import pictures
 from diffuse_jax.errors import RunError, UsageError
-from diffuse_jax.files import replacing
+from diffuse_jax.files import read_json, replacing
 from diffuse_jax.launch import common, inputs
 from diffuse_jax.launch.invert import adopt_settings, read_latents
-from diffuse_jax.launch.parts import Parts, check_room, write_npz, write_pngs
+from diffuse_jax.launch.parts import Parts, check_room, remove_samples, write_npz, write_pngs
 from diffuse_jax.launch.results import Results, settings_of
 from diffuse_jax.models import Model
 from diffuse_jax.sampling import editing, saved, solve
@@ -54,6 +54,7 @@ def sample(args: argparse.Namespace) -> None:
     out = args.out or common.new_folder(
         "samples", args.model, lambda p: not Parts(p, n).changes(ongoing)
     )
+    common.check_folder(out)
     results = Results(
         out / ("images" if args.png else "samples.npz"), "samples.json", settings, args.overwrite
     )
@@ -104,6 +105,8 @@ def _write(parts: Parts, results: Results, model: Model, labels: Any, png: bool)
         for first in range(0, parts.n, 2**16):
             yield _cycle(labels, np.arange(first, min(first + 2**16, parts.n)))
 
+    if results.record.exists():  # The samples that are being replaced may have the other format.
+        remove_samples(parts.out, png=read_json(results.record).get("png", False))
     if png:
         results.note()
         write_pngs(results.path, parts.n, parts.read())

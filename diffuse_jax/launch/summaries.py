@@ -71,6 +71,7 @@ def rows(comparison: Comparison, seeds: Sequence[int], more: Callable[[Cell, int
             }
             | {name: trial.get(name) for name in columns}
             | more(r.cell, seed)
+            | trial["setup"]
             for r in comparison.results
             for seed, trial in zip(seeds, r.trials, strict=True)
         ]

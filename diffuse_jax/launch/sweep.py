@@ -20,6 +20,7 @@ from diffuse_jax.models import Model, Units
 from diffuse_jax.sampling.solve import sample
 from diffuse_jax.storage.run import RunFolder
 from diffuse_jax.training import loop, progress, recipe
+from diffuse_jax.training.layout import choose_layout
 
 _RESULT = "result.json"
 
@@ -27,10 +28,13 @@ _RESULT = "result.json"
 def sweep(variants: list[Variant], out: Path, index: int | None) -> None:
     chosen = variants if index is None else [variants[index]]
     todo = [v for v in chosen if _result(v, out).get("status") != "finished"]
+    _check_data(variants, out)
     for variant in todo:  # A mistake in the last run should not wait for the others.
         try:
-            setup = train.set_up(variant.config)
-            recipe.make_loss(setup.spec.build(), variant.config.train)
+            data, held_out, spec = train.set_up(variant.config)
+            choose_layout(variant.config.train)
+            recipe.make_loss(model := spec.build(), variant.config.train)
+            loop.held_out_batch(model, held_out or data, data)
         except UsageError as error:
             raise UsageError(f"In the run {variant.name}: {error}") from error
     print(f"{len(chosen) - len(todo)} of {len(chosen)} runs are finished already.")
@@ -40,12 +44,14 @@ def sweep(variants: list[Variant], out: Path, index: int | None) -> None:
         folder, setup = out / variant.name, train.set_up(variant.config)
         try:
             scores = _measure(train.train(variant.config, folder, setup), setup, RunFolder(folder))
-        except RunError as error:
+        except (RunError, UsageError) as error:
             print(f"error: {error}", file=sys.stderr)
             failed.append(variant.name)
+            if isinstance(error, UsageError):  # The folder is another process's or another run's.
+                continue
             scores = {"status": "failed"}
         if cluster.is_leader():
-            record = {"config": _outcome(variant.config), "scores": scores}
+            record = {"config": _outcome(variant.config), "data": _data(setup), "scores": scores}
             write_text(folder / _RESULT, json.dumps(record, indent=1) + "\n")
             _write_table(variants, out)
         jax.clear_caches()  # Each run compiles its own programs.
@@ -55,6 +61,25 @@ def sweep(variants: list[Variant], out: Path, index: int | None) -> None:
         raise RunError(
             f"These runs failed, and the same command tries them again: {', '.join(failed)}."
         )
+
+
+def _data(setup: train.Setup) -> list[str | None]:
+    return [None if data is None else data.fingerprint for data in (setup.data, setup.held_out)]
+
+
+def _check_data(variants: list[Variant], out: Path) -> None:
+    """One table must not mix runs from before and after a change to the files."""
+    now: dict[str, Any] = {}
+    for variant in variants:
+        if _result(variant, out).get("status") != "finished":
+            continue
+        if (source := repr(variant.config.data)) not in now:
+            now[source] = _data(train.set_up(variant.config))
+        if read_json(out / variant.name / _RESULT)["data"] != now[source]:
+            raise UsageError(
+                f"The data have changed since the run {variant.name} was made. Restore them, or "
+                "choose another --out."
+            )
 
 
 def _outcome(config: Config) -> Any:
@@ -75,7 +100,7 @@ def _measure(model: Model, setup: train.Setup, run: RunFolder) -> dict[str, Any]
     """Training losses differ with the objective. The other two measures do not."""
     rows = run.metrics()
     scores: dict[str, Any] = {"status": "finished", "loss": rows[-1]["loss"] if rows else None}
-    unseen = loop.held_out_batch(model, setup.held_out or setup.data)
+    unseen = loop.held_out_batch(model, setup.held_out or setup.data, setup.data)
     levels = (
         {} if setup.held_out is None else progress.held_out_loss(model, unseen, model.usual_batch)
     )

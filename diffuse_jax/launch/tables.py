@@ -72,8 +72,8 @@ def estimate(value: float | None, error: float | None = None) -> str:
     if value is None or not math.isfinite(value):
         return "-"
     if not error or not math.isfinite(error):
-        return f"{value:.3g}"
+        return f"{value:#.3g}".removesuffix(".")
     digits = max(0, 1 - math.floor(math.log10(max(error, abs(value) / 1000))))
     if digits > 5 or abs(value) >= 1e6:
         return f"{value:.2e} ± {error:.0e}"
-    return f"{value:.{digits}f} ± {error:.{digits}f}"
+    return f"{value:.{digits}f} ± {max(error, 10**-digits):.{digits}f}"

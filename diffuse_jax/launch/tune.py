@@ -6,7 +6,7 @@ import warnings
 
 import jax
 
-from diffuse_jax.errors import check_count
+from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.files import writing
 from diffuse_jax.launch import common
 from diffuse_jax.models.fingerprint import fingerprint
@@ -19,6 +19,8 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
 
 def tune(args: argparse.Namespace) -> None:
     budgets = sorted({check_count("--nfe", nfe, 1, MAX_CALLS) for nfe in args.nfe})
+    if args.label is not None and args.out is None:
+        raise UsageError("A plan for one label does not serve the others. Give it its own --out.")
     model = common.open_model(args)
     label, weights = common.chosen_label(model, args), fingerprint(model)
     for nfe in budgets:
@@ -56,6 +58,7 @@ def tune(args: argparse.Namespace) -> None:
             "--sampler",
             *sampler,
             *common.model_options(args),
+            *([] if label is None else ["--label", str(args.label)]),
         ]
         print(
             plan.fit, f"Wrote {path}. Use it with:\n  {shlex.join(command)}", sep="\n", flush=True

@@ -1,6 +1,9 @@
 """Short names for a model's weights, by which files tell which model they were made with."""
 
+import dataclasses
 import functools
+import weakref
+import zlib
 from typing import Any
 
 import jax
@@ -8,36 +11,42 @@ import numpy as np
 
 from diffuse_jax.files import digest
 from diffuse_jax.models.model import Model
+from diffuse_jax.models.wrappers import unwrap
 from diffuse_jax.numerics import on_host
 from diffuse_jax.processes import Process
 
+# JAX's arrays never change, so each is read once.
+_CHECKSUMS: dict[tuple[int, Any], int] = {}
+
 
 def weights_fingerprint(model: Model, dtype: Any = None) -> str:
-    """Tells a run from the same run trained further. A few values of each array are enough."""
-    while model.inner is not None:
-        model = model.inner
-    values = _some_values(model.weights)
-    return digest(b"".join(leaf.astype(dtype or leaf.dtype).tobytes() for leaf in values))
+    """Of every weight of the network, rounded to `dtype` if one is given."""
+    return digest(repr([_checksum(a, dtype) for a in _arrays(unwrap(model)[0].weights)]).encode())
+
+
+def brief_fingerprint(model: Model) -> str:
+    """Of the first 64 values of each array, as files of latents record it."""
+    arrays = _arrays(unwrap(model)[0].weights)
+    return digest(b"".join(np.asarray(array).ravel()[:64].tobytes() for array in arrays))
 
 
 def fingerprint(model: Model) -> str:
-    """Of the weights, the process, the shape, the prediction type and each wrapper's settings.
+    """Of the weights, the process, the shape, the prediction type and the wrappers.
 
-    It is the same in every precision.
+    It is the same in every precision. Saved plans hold it, so renaming a wrapper's function takes
+    a migration.
     """
+    network, wrappers = unwrap(model)
     parts: list[Any] = [
         weights_fingerprint(model, jax.numpy.bfloat16),
         model.shape,
         coefficients(model.process, model.shape),
+        [f"{t:.6g}" for t in (model.process.t_min, model.process.t_max)],
+        network.predicts,
     ]
-    parts.append([f"{t:.6g}" for t in (model.process.t_min, model.process.t_max)])
-    while model.inner is not None:
-        settings = model.params[1:]
-        functions = [leaf for leaf in jax.tree.leaves(settings) if callable(leaf)]
-        parts.append([getattr(function, "__name__", None) for function in functions])
-        parts.append([leaf.astype(np.float32).tolist() for leaf in _some_values(model.weights[1:])])
-        model = model.inner
-    return digest(repr([*parts, model.predicts]).encode())
+    for leaf in _arrays(wrappers):
+        parts.append(_name(leaf) if callable(leaf) else _checksum(leaf, np.float32))
+    return digest(repr(parts).encode())
 
 
 @functools.lru_cache(maxsize=64)
@@ -49,10 +58,26 @@ def coefficients(process: Process, shape: tuple[int, ...]) -> tuple[str, ...]:
         return tuple(f"{value:.6g}" for value in (*process.diffusion(t), *drift))
 
 
-def _some_values(tree: Any) -> list[np.ndarray]:
+def _name(function: Any) -> str:
+    if dataclasses.is_dataclass(function):
+        return repr(function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _checksum(array: Any, dtype: Any) -> int:
+    if (key := (id(array), dtype)) in _CHECKSUMS:
+        return _CHECKSUMS[key]
+    checksum = zlib.crc32(np.asarray(array, dtype).tobytes())
+    if isinstance(array, jax.Array):
+        _CHECKSUMS[key] = checksum
+        weakref.finalize(array, _CHECKSUMS.pop, key, None)
+    return checksum
+
+
+def _arrays(tree: Any) -> list[Any]:
     """What `prepare` puts in a field named `transformed` follows from the rest, and is left out."""
     return [
-        np.asarray(leaf).ravel()[:64]
+        leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
         if not (path and getattr(path[-1], "name", None) == "transformed")
     ]

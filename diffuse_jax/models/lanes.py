@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 from diffuse_jax.models.model import Model
+from diffuse_jax.models.wrappers import unwrap
 
 MIN_BATCH, MIN_WEIGHTS, IMAGES_PER_CORE = 8, 1_000_000, 4
 
@@ -19,9 +21,8 @@ MIN_BATCH, MIN_WEIGHTS, IMAGES_PER_CORE = 8, 1_000_000, 4
 def count(model: Model, n: int, devices: Iterable[Any]) -> int:
     """An even number of equal parts for a large image network on one CPU device, or else 1."""
     suits = len(model.shape) == 3 and n >= MIN_BATCH and n % 2 == 0
-    cores = os.cpu_count() or 1
     # A new thread would not see the caller's `jax.enable_x64`.
-    if not suits or jax.enable_x64.value or cores < 2:
+    if not suits or jax.enable_x64.value or cores() < 2 or not _takes_any_batch(model):
         return 1
     if [device.platform for device in devices] != ["cpu"]:
         return 1
@@ -29,7 +30,21 @@ def count(model: Model, n: int, devices: Iterable[Any]) -> int:
     if weights < MIN_WEIGHTS:
         return 1
     sizes = [size for size in range(MIN_BATCH // 2, n) if n % (2 * size) == 0]
-    return n // min(sizes, key=lambda size: abs(size - IMAGES_PER_CORE * cores))
+    return n // min(sizes, key=lambda size: abs(size - IMAGES_PER_CORE * cores()))
+
+
+def cores() -> int:
+    """Those that this process may use, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _takes_any_batch(model: Model) -> bool:
+    """A wrapper's arrays may have a row for each example, and the user's code may join examples."""
+    return all(
+        function.__module__.startswith("diffuse_jax.")
+        and not any(callable(leaf) or np.ndim(leaf) for leaf in jax.tree.leaves(settings))
+        for function, settings in unwrap(model)[1]
+    )
 
 
 def split(tree: Any, lanes: int) -> list[Any]:

@@ -42,6 +42,17 @@ class _Wrapper:
         return model.prepared(), settings
 
 
+def unwrap(model: Model) -> tuple[Model, list[tuple[Any, Any]]]:
+    """The innermost model, and each wrapper's function and settings, the outermost first."""
+    wrappers = []
+    while (inner := model.inner) is not None:
+        apply = getattr(model.apply, "apply", model.apply)  # From inside a prepared one.
+        settings = [part for part in model.params if part is not inner]
+        wrappers.append((getattr(apply, "function", apply), settings))
+        model = inner
+    return model, wrappers
+
+
 def require(holds: Callable[..., Any], rule: str, *values: Any) -> None:
     """Refuse settings that break `rule`, unless they are traced."""
     if not is_traced(values) and not np.all(holds(*map(np.asarray, values))):

@@ -13,6 +13,7 @@ from diffuse_jax.models.inverse import Observation, fill
 from diffuse_jax.numerics import as_float, draw_normal, example_keys, is_traced, per_example
 from diffuse_jax.processes import VP, grids
 from diffuse_jax.processes.base import require_linear
+from diffuse_jax.sampling import saved
 from diffuse_jax.sampling.integrators import Integrator
 from diffuse_jax.sampling.rules import forward_step
 from diffuse_jax.sampling.sampler import Levels, Noise, Predict, Sampler, get
@@ -76,6 +77,8 @@ def inpaint(
     """
     x = model.check_batch(x)
     mask = check_mask(mask, x.shape)
+    if saved.is_saved(sampler) or getattr(sampler, "fit", None):
+        raise UsageError("A tuned plan cannot inpaint. Name a sampler, such as ddpm.")
     if check_count("resample", resample, 1, 1000) > 1:
         sampler = resampled(resolve(model.process, sampler), resample, jump)
     known = jnp.where(mask, model.units.from_data(x), 0), mask

@@ -20,6 +20,7 @@ class Fit:
         model: The fingerprint of the model that it was fitted to.
         held_out: The number of examples that the errors are means over.
         won: Whether the plan is the fitted one, and not the classical sampler's.
+        labels: The labels that it serves, with −1 for none. None if the model has no classes.
     """
 
     model: str
@@ -31,6 +32,7 @@ class Fit:
     classical_error: float | None
     classical_error_se: float | None
     won: bool
+    labels: tuple[int, ...] | None
 
     def __str__(self) -> str:
         ours, theirs = (

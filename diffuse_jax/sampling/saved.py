@@ -3,6 +3,9 @@
 import dataclasses
 import json
 import os
+import warnings
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +35,11 @@ class NoPlan(UsageError):
 
 def save_plan(plan: Plan, path: str | os.PathLike[str] | None = None) -> Path:
     """Write a plan from `dj.tune`, by default to where the sampler "tuned" finds it."""
-    if plan.fit is None:
+    if not isinstance(plan, Plan) or plan.fit is None:
         raise UsageError(f"{plan} was not fitted to a model. Only plans from dj.tune are saved.")
     path = own_folder() / file_name(plan.fit.model, plan.fit.budget) if path is None else Path(path)
+    if path.suffix.lower() != ".npz":
+        raise UsageError(f"A plan's file must end in .npz, got {path}.")
     header = {"format": FORMAT, "name": plan.name, "times": plan.times, "states": plan.states}
     header["fit"] = dataclasses.asdict(plan.fit)
     arrays = {"matrices": plan.matrices, "call_times": plan.call_times, _HEADER: json.dumps(header)}
@@ -50,6 +55,8 @@ def save_plan(plan: Plan, path: str | os.PathLike[str] | None = None) -> Path:
 def load_plan(path: str | os.PathLike[str], model: Model) -> Plan:
     """The plan in a file, if it was fitted to `model`. No code is run from the file."""
     path = Path(path).expanduser()
+    if path.is_file() and not zipfile.is_zipfile(path):
+        raise UsageError(f"Cannot read {path}: it is not a whole plan. Remove it and tune again.")
     with reading(path, TypeError), np.load(path, allow_pickle=False) as file:
         if _HEADER not in file:
             raise UsageError(f"{path} is not a plan. Give a file that diffuse-jax tune wrote.")
@@ -60,6 +67,7 @@ def load_plan(path: str | os.PathLike[str], model: Model) -> Plan:
                 f"{FORMAT}. Upgrade diffuse_jax."
             )
         axes = tuple(file.get(f"axis_{i}") for i in range(len(model.shape)))
+        labels = header["fit"].pop("labels")
         plan = Plan(
             file["matrices"],
             file["call_times"],
@@ -72,7 +80,7 @@ def load_plan(path: str | os.PathLike[str], model: Model) -> Plan:
             name=header["name"],
             bands=Bands(axes, file["index"]) if "index" in file else None,
             offsets=file.get("offsets"),
-            fit=Fit(**header["fit"]),
+            fit=Fit(**header["fit"], labels=labels and tuple(labels)),
             source=str(path),
         )
     check_model(plan, model)
@@ -90,6 +98,18 @@ def check_model(plan: Plan, model: Model) -> None:
         raise UsageError(
             f"{plan.source or 'The plan'} was fitted to another model: the weights, the process, "
             "the guidance or the clipping differ. Use the same ones, or tune this model."
+        )
+
+
+def check_labels(plan: Plan, cond: Any) -> None:
+    """A plan learns where its labels' samples lie, and would take those of others there too."""
+    if plan.fit is None or plan.fit.labels is None or is_traced(cond):
+        return
+    others = np.setdiff1d(-1 if cond is None else cond, plan.fit.labels)
+    if plan.fit.won and len(others):
+        raise UsageError(
+            f"{plan.source or 'The plan'} was not fitted for the label {others[0]} (-1 is none). "
+            f"Tune for it, with cond={others[0]} or --label {others[0]}."
         )
 
 
@@ -121,6 +141,31 @@ def find(model: Model, sampler: Any, nfe: int | None) -> Any:
 
 def saved_plans(model: Model) -> list[Plan]:
     return [load_plan(path, model) for path in _paths(model).values()]
+
+
+def expand(model: Model, samplers: Sequence[Any]) -> list[Any]:
+    """`samplers`, with a plan for each file and all of the model's saved plans for "tuned"."""
+    found: list[Any] = []
+    for sampler in samplers:
+        if not (isinstance(sampler, str) and sampler == "tuned"):
+            found.append(find(model, sampler, None))
+        elif plans := saved_plans(model):
+            found += plans
+        else:
+            raise NoPlan("This model has no tuned plan.", 5)
+    return found
+
+
+def usable_plans(model: Model, cond: Any) -> list[Plan]:
+    """The saved plans, without those that cannot be read or do not serve the labels `cond`."""
+    plans = []
+    for path in _paths(model).values():
+        try:
+            check_labels(plan := load_plan(path, model), cond)
+            plans.append(plan)
+        except UsageError as error:
+            warnings.warn(f"A tuned plan is left out. {error}", stacklevel=2)
+    return plans
 
 
 def plan_digest(plan: Plan) -> str:

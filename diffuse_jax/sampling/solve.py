@@ -9,6 +9,7 @@ import numpy as np
 
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.models import Model
+from diffuse_jax.models.model import Observation
 from diffuse_jax.numerics import example_keys, is_traced
 from diffuse_jax.processes import LinearProcess, grids
 from diffuse_jax.sampling import saved
@@ -60,7 +61,14 @@ def solve(
     if pair and (len(x) != 2 or len(x[0]) != len(x[1])):
         raise UsageError("x must be a batch, or the pair of batches that dj.invert returned.")
     method, times = schedule(
-        model.process, _own(model, sampler, nfe), steps, nfe, times, grid, full and trajectory, pair
+        model.process,
+        _own(model, sampler, nfe, cond),
+        steps,
+        nfe,
+        times,
+        grid,
+        full and trajectory,
+        pair,
     )
     keys = None if key is None else example_keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
     return _solve(model, method, times, x, keys, cond, full, trajectory, batch_size, progress)
@@ -89,7 +97,7 @@ def sample(
     """
     n, key, keep = check_count("n", n), check_key(key), full and trajectory
     method, times = schedule(
-        model.process, _own(model, sampler, nfe), steps, nfe, times, grid, keep
+        model.process, _own(model, sampler, nfe, cond), steps, nfe, times, grid, keep
     )
     if isinstance(model.process, LinearProcess):
         model.process.warn_if_far_from_prior(times[0])
@@ -163,11 +171,12 @@ def check_key(key: Any) -> jax.Array:
     return key
 
 
-def _own(model: Model, sampler: Any, nfe: int | None) -> Any:
-    """A saved plan for its name. A plan that was fitted to another model is refused."""
-    if isinstance(sampler, Plan):
+def _own(model: Model, sampler: Any, nfe: int | None, cond: Any) -> Any:
+    """A saved plan for its name. One that was fitted to another model or label is refused."""
+    if isinstance(sampler := saved.find(model, sampler, nfe), Plan):
         saved.check_model(sampler, model)
-    return saved.find(model, sampler, nfe)
+        saved.check_labels(sampler, cond.cond if isinstance(cond, Observation) else cond)
+    return sampler
 
 
 def _solve(

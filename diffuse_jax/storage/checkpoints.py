@@ -4,12 +4,13 @@ Arrays are stored by their path, so a checkpoint depends on no class and on no d
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from orbax.checkpoint.checkpoint_managers import preservation_policy as policy
 
 from diffuse_jax.errors import RunError, UsageError
 
@@ -17,8 +18,13 @@ from diffuse_jax.errors import RunError, UsageError
 class Writer(contextlib.AbstractContextManager["Writer"]):
     """Saves in the background. A failed save is raised by the next one, or on leaving."""
 
-    def __init__(self, folder: Path, keep: int | None) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+    def __init__(self, folder: Path, keep: int | None, saved: Sequence[int]) -> None:
+        # A kill can leave one too many. More than that were kept on purpose, and stay.
+        earlier = saved if keep is not None and len(saved) > keep + 1 else []
+        kept = policy.AnyPreservationPolicy([policy.LatestN(keep), policy.CustomSteps(earlier)])
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=kept, cleanup_tmp_directories=True
+        )
         self.folder, self.manager = folder, ocp.CheckpointManager(folder, options=options)
 
     def save(self, step: int, items: Mapping[str, Any]) -> None:

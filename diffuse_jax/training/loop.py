@@ -62,7 +62,7 @@ def train(
     init_key, key = jax.random.split(jax.random.key(check_count("seed", seed, 0)))
     spec = model if isinstance(model, ModelSpec) else None
     model = _fit_to_data(model.build(init_key) if isinstance(model, ModelSpec) else model, data)
-    unseen = None if held_out is None else held_out_batch(model, as_dataset(held_out))
+    unseen = None if held_out is None else held_out_batch(model, as_dataset(held_out), data)
     if spec is not None and loss is None:  # The user's own code may look at the batch as a whole.
         layout = fastest_layout(layout, model, settings)
     optimizer = optimizer or recipe.make_optimizer(settings)
@@ -96,7 +96,9 @@ def train(
             state = _resume(run, state, settings.steps)
             if cluster.is_leader():
                 logbook = stack.enter_context(Logbook(run, settings, int(state.step)))
-            writer = stack.enter_context(checkpoints.Writer(run.checkpoints, settings.keep))
+            writer = stack.enter_context(
+                checkpoints.Writer(run.checkpoints, settings.keep, run.steps())
+            )
         start, hosts = int(state.step), (jax.process_index(), jax.process_count())
         if on_start is not None:
             on_start(start)
@@ -138,11 +140,11 @@ def _settings(options: dict[str, Any]) -> TrainSettings:
     return settings
 
 
-def _check_fit(model: Model, data: Dataset) -> None:
+def _check_fit(model: Model, data: Dataset, what: str = "examples") -> None:
     if model.shape != data.shape:
-        raise UsageError(f"The model has shape {model.shape}, but the examples {data.shape}.")
+        raise UsageError(f"The model has shape {model.shape}, but the {what} {data.shape}.")
     if data.classes and model.classes and data.classes > model.classes:
-        raise UsageError(f"The data have {data.classes} classes, but the model {model.classes}.")
+        raise UsageError(f"The {what} have {data.classes} classes, but the model {model.classes}.")
 
 
 def _fit_to_data(model: Model, data: Dataset) -> Model:
@@ -161,12 +163,18 @@ def in_units(units: Units, data: Dataset, batch: Batch) -> Batch:
     return batch._replace(x=units.from_data(Units(data.shift, data.scale).to_data(batch.x)))
 
 
-def held_out_batch(model: Model, data: Dataset) -> Batch:
+def held_out_batch(model: Model, data: Dataset, training: Dataset) -> Batch:
     """A fixed random part of held-out `data`. Endless data have a seed that no run can use."""
-    _check_fit(model, data)
+    _check_fit(model, data, "held-out examples")
     size = min(data.count or 4096, 4096, 8 * model.usual_batch)
     batch = in_units(model.units, data, data.batch(2**31, 0, size))
-    return batch if model.classes else Batch(batch.x)
+    if not (model.classes and data.class_names and training.class_names):
+        return batch if model.classes else Batch(batch.x)
+    # Each set numbers the classes that it has.
+    numbers = {name: number for number, name in enumerate(training.class_names)}
+    for name in set(data.class_names) - set(numbers):
+        raise UsageError(f"The held-out class {name!r} is not in the training data. Remove it.")
+    return Batch(batch.x, np.array([numbers[name] for name in data.class_names])[batch.cond])
 
 
 def _identity(

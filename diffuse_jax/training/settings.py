@@ -81,7 +81,7 @@ class TrainSettings:
             "log_noise_std": (0 < self.log_noise_std < math.inf, "above 0"),
             "label_dropout": (0 <= self.label_dropout <= 1, "from 0 to 1"),
             "ema": (_are_rates(self.ema), "a list of rates between 0 and 1"),
-            "betas": (_are_rates(self.betas) and len(self.betas) == 2, "two rates between 0 and 1"),
+            "betas": (_are_betas(self.betas), "two rates, 0 or more and below 1"),
             "accumulate": (self.batch_size % self.accumulate == 0, "a divisor of train.batch_size"),
             "decay_steps": (
                 self.decay_steps is not None or self.decay == "cosine",
@@ -95,6 +95,12 @@ class TrainSettings:
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share."""
         return {k: v for k, v in dataclasses.asdict(self).items() if k not in _FREE}
+
+
+def _are_betas(betas: Any) -> bool:
+    return (
+        isinstance(betas, list | tuple) and len(betas) == 2 and _are_rates([b for b in betas if b])
+    )
 
 
 def _are_rates(rates: Any) -> bool:

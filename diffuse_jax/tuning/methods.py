@@ -58,12 +58,13 @@ def accurate(process: Process, calls: int) -> Method:
 
 
 def classical(process: Process, nfe: int) -> list[Method]:
-    """Every deterministic sampler that keeps to the budget, at each low order and on each grid."""
+    """Our deterministic samplers that keep to the budget, at each low order and on each grid."""
     if not isinstance(process, LinearProcess):
         return [_adams(process, order, nfe) for order in range(1, min(nfe, 4) + 1)]
     found: dict[bytes, Method] = {}
     for sampler in SAMPLERS.values():
-        if not sampler.linear or plan(process, sampler, 2).stochastic:
+        ours = sampler.loop.__module__.startswith("diffuse_jax.")
+        if not (ours and sampler.linear) or plan(process, sampler, 2).stochastic:
             continue
         ordered = "order" in sampler.resolve({})
         for variant in [sampler(order=k) for k in (2, 3, 4)] if ordered else [sampler]:

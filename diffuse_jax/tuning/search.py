@@ -14,6 +14,7 @@ from diffuse_jax.analysis.results import mean_with_error
 from diffuse_jax.errors import UsageError, check_count
 from diffuse_jax.models import Model
 from diffuse_jax.models.fingerprint import fingerprint
+from diffuse_jax.models.model import Observation
 from diffuse_jax.numerics import example_keys, is_traced
 from diffuse_jax.processes import SDE
 from diffuse_jax.sampling.forward import draw_prior
@@ -27,7 +28,7 @@ from diffuse_jax.tuning.surrogate import Surrogate
 from diffuse_jax.tuning.teacher import Network, combine, trajectories
 
 MAX_CALLS, MAX_BYTES, MIN_EXAMPLES = 32, 2**34, 16
-_PILOTS = 3
+_PILOTS, _MANY = 3, 8
 
 
 def tune(
@@ -71,11 +72,12 @@ def tune(
     calls += nfe * ((_PILOTS + 2) * held + sum(map(math.prod, rivals.rounds(len(classical), n))))
     # Noise that no dj.sample with this key draws, so that judging the plan with it is fair.
     keys = example_keys(jax.random.fold_in(key, 2**32 - 1), n + held)
+    usual = 2048 if model.small else 16
     network = Network(
         model.prepared(),
         np.asarray(draw_prior(model.process, keys, model.shape, model.process.t_max)),
         _in_turn(model, cond, n + held),
-        min(held, check_count("batch_size", batch_size or (2048 if model.small else 16))),
+        min(held, check_count("batch_size", usual if batch_size is None else batch_size)),
         lambda done: progress and progress(done / calls),
     )
     unseen, found = n + np.arange(held), trajectories(network, teacher, np.arange(n), cache)
@@ -95,7 +97,8 @@ def tune(
     network.progress(nfe * held)
     theirs = mean_with_error(rivals.errors(network, [rival], unseen, truth)[0])
     wins = theirs.value is None or (ours.value is not None and ours.value < theirs.value)
-    record = Fit(fingerprint(model), nfe, held, *ours, rival.name, *theirs, wins)
+    labels = _served(model, network.cond)
+    record = Fit(fingerprint(model), nfe, held, *ours, rival.name, *theirs, wins, labels)
     if not wins:
         warnings.warn(str(record), stacklevel=2)
     return dataclasses.replace(plan if wins else rival.plan, name="tuned", fit=record)
@@ -137,11 +140,22 @@ def _teacher_calls(model: Model, nfe: int) -> int:
 def _in_turn(model: Model, cond: Any, n: int) -> Any:
     if cond is None:
         return None if model.classes is None else _labels(model, model.classes, n)
-    cond = np.asarray(cond) if isinstance(cond, list | range) else cond
+    labels = model.classes and not isinstance(cond, Observation)
+    cond = np.asarray(cond) if isinstance(cond, list | range) or labels else cond
     rows = max(np.shape(leaf)[0] if np.ndim(leaf) else 1 for leaf in jax.tree.leaves(cond))
+    check_count("The number of rows in cond", rows)
     return jax.tree.map(
         lambda leaf: np.asarray(leaf)[np.arange(n) % rows], model.check_cond(cond, rows)
     )
+
+
+def _served(model: Model, cond: Any) -> tuple[int, ...] | None:
+    """A fit that saw many labels has learnt nothing of any one, so it serves them all."""
+    if model.classes is None:
+        return None
+    cond = cond.cond if isinstance(cond, Observation) else cond
+    seen = set(np.unique(-1 if cond is None else cond).tolist())
+    return tuple(sorted(seen | set(range(model.classes) if len(seen - {-1}) >= _MANY else ())))
 
 
 def _labels(model: Model, classes: int, n: int) -> np.ndarray:

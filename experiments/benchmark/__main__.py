@@ -4,7 +4,7 @@
     python -m experiments.benchmark                  # every part
     python -m experiments.benchmark sampling mlp     # some
 
-On a GPU both sides compute in bfloat16, and on the CPU in float32.
+On a GPU both sides run the UNets in 16 bits. All else is in float32.
 """
 
 import argparse

@@ -20,29 +20,32 @@ pipeline(batch_size=int(n), num_inference_steps=int(steps)).images[0].save("firs
 """
 
 
-def measure(title: str, folder: str, *arguments: object) -> None:
+def measure(title: str, folder: str, *arguments: object, status: int = 0) -> None:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
     environment["JAX_COMPILATION_CACHE_DIR"] = os.path.join(folder, "cache")
     # A new process starts with the peak memory of its parent, so a small one stands between.
-    report = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]);"
-    report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    report = "import resource as r, subprocess as s, sys; status = s.call(sys.argv[1:]);"
+    report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
     command = [sys.executable, "-c", report, sys.executable, *map(str, arguments)]
     started = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
     peak = int(done.stdout.split()[-1]) / 1e6
     print(f"  {title:<34}{time.perf_counter() - started:6.2f} s {peak:6.2f} GB", flush=True)
 
 
 def run(args: argparse.Namespace) -> None:
-    model = download(MODEL)
+    # The pipeline ends in NumPy, which has no bfloat16.
+    model, theirs = download(MODEL), PRECISION.replace("bfloat16", "float16")
     with tempfile.TemporaryDirectory() as folder:
-        for n, steps, repeats in ((16, 10, ("first run", "later", "later")), (64, 1, ("later",))):
+        for n, steps, later in ((16, 10, args.rounds), (64, 1, 1)):
             print(f"The command for {n} images at {steps} calls, in one batch")
             ours = ["-m", "diffuse_jax", "sample", model, "--n", n, "--batch-size", n]
             ours += ["--sampler", "ddim", "--steps", steps, "--precision", PRECISION]
-            for run in repeats:
+            for run in ["first run"] + ["later"] * later:
                 measure(f"diffuse-jax, {run}", folder, *ours)
-                measure("a diffusers script", folder, "-c", SCRIPT, model, n, steps, PRECISION)
+                measure("a diffusers script", folder, "-c", SCRIPT, model, n, steps, theirs)
         measure("diffuse-jax --help", folder, "-m", "diffuse_jax", "--help")
-        measure("a config error", folder, "-m", "diffuse_jax", "train", "quickstart", "sead=1")
+        measure(
+            "a config error", folder, "-m", "diffuse_jax", "train", "quickstart", "sead=1", status=2
+        )

@@ -21,9 +21,10 @@ DDIM = functools.partial(diffusers.DDIMScheduler, clip_sample=False, timestep_sp
 @torch.inference_mode()
 def theirs(network: Any, make: Any, steps: int, x: torch.Tensor) -> np.ndarray:
     scheduler = make()
-    scheduler.set_timesteps(steps, device=peers.DEVICE)
-    for index in scheduler.timesteps:
-        x = scheduler.step(network(x.to(peers.DTYPE), index).sample.float(), index, x).prev_sample
+    scheduler.set_timesteps(steps)
+    # The scheduler looks its steps up on the host, so that it never waits for the device.
+    for index, t in zip(scheduler.timesteps, scheduler.timesteps.to(peers.DEVICE), strict=True):
+        x = scheduler.step(network(x.to(peers.DTYPE), t).sample.float(), index, x).prev_sample
     return x.permute(0, 2, 3, 1).cpu().numpy()
 
 

@@ -73,10 +73,15 @@ def test_refusals_name_the_remedy_and_keep_earlier_results(capsys):
     before = Path("kept/evaluation.json").read_bytes()
     np.save("unit.npy", SAMPLES / 255)
     Path("killed/unfinished").mkdir(parents=True)
+    Path("killed/unfinished/settings.json").touch()
+    np.savez("killed/samples.npz", SAMPLES)
     np.save("small.npy", SAMPLES[:, :4])
     for line, message in {
         "made --reference data.npy --out kept": "--overwrite",
         "made --reference data.npy --save-reference stats.npz": "--overwrite",
+        "made --reference data.npy --save-reference data.npy --overwrite": "not a file of stat",
+        "made --reference data.npy --save-reference data.npy/a.npz": "is a file",
+        "maid/a --reference data.npy --features pixels": "does not exist",
         "unit.npy --reference data.npy": "as uint8",
         "small.npy --reference data.npy": "different sizes",
         "made --size 4 --reference stats.npz": "different sizes",

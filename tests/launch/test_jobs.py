@@ -12,11 +12,12 @@ from tensorboardX.proto.event_pb2 import Event
 
 import diffuse_jax as dj
 from diffuse_jax.analysis import comparison
-from diffuse_jax.launch import parts, tables, train
+from diffuse_jax.files import locked
+from diffuse_jax.launch import compare, parts, tables, train
 from diffuse_jax.launch.cli import main
 from diffuse_jax.launch.variants import variants
 from diffuse_jax.storage import RunFolder
-from diffuse_jax.training import progress
+from diffuse_jax.training import loop, progress
 from tests.oracles import KEY, MEAN, PROCESSES, STD, gaussian, normal
 from tests.storage.test_load import FIXTURES
 
@@ -41,6 +42,43 @@ def test_a_sweep_skips_finished_runs_and_a_job_takes_one(tmp_path, monkeypatch):
     for row in rows:
         assert float(row["loss"]) == RunFolder(tmp_path / row["folder"]).metrics()[-1]["loss"]
     assert rows[0]["held_out_loss"] != rows[1]["held_out_loss"]
+
+
+@pytest.mark.slow
+def test_a_sweep_passes_a_busy_run_and_refuses_changed_data(tmp_path, capsys):
+    np.save(source := tmp_path / "x.npy", normal(50, 2))
+    command = ["sweep", *TINY, f"data.source={source}", "sweep.seed=[0,1]", "--out", str(tmp_path)]
+    with locked(tmp_path / "seed=0", "training"):
+        assert main(command) == 1
+    assert [row["status"] for row in read_csv(tmp_path / "sweep.csv")] == ["pending", "finished"]
+    np.save(source, normal(50, 2, seed=1))
+    assert main([*command, "--index", "0"]) == 2
+    assert "The data have changed" in capsys.readouterr().err
+
+
+def test_held_out_classes_are_matched_by_name():
+    model = gaussian(PROCESSES["vp"]).replace(classes=3)
+    training = dj.data.ArrayDataset(normal(3, 2), [0, 1, 2], ["ant", "bee", "cat"])
+    unseen = dj.data.ArrayDataset(normal(3, 2), [0, 1, 1], ["bee", "cat"])
+    assert sorted(loop.held_out_batch(model, unseen, training).cond) == [1, 2, 2]
+    with pytest.raises(dj.UsageError, match="'ant' is not in the training data"):
+        loop.held_out_batch(model, training, unseen)
+
+
+def test_a_tables_labels_have_exactly_the_proportions_of_the_data():
+    data = dj.data.ArrayDataset(normal(6000, 2), np.repeat([2, 0, 1], [3000, 1000, 2000]))
+    labels = compare.labels_like(gaussian(PROCESSES["vp"]).replace(classes=3), data, 48_000)
+    assert np.bincount(labels).tolist() == [8000, 16_000, 24_000]
+    assert set(labels[:64]) == {0, 1, 2}
+
+
+def test_samples_that_are_replaced_go_whatever_their_format(tmp_path):
+    job = ["sample", UNET, "--steps", "2", "--batch-size", "4", "--out", str(tmp_path), "--n", "4"]
+    assert main(job) == main([*job, "--png", "--overwrite"]) == 0
+    assert not (tmp_path / "samples.npz").exists()
+    assert len(list(tmp_path.glob("images/*"))) == 4
+    assert main([*job, "--overwrite"]) == 0
+    assert not list(tmp_path.glob("images/*"))
 
 
 def test_a_sweeps_runs_have_their_values_and_safe_distinct_folders(tmp_path):
@@ -134,7 +172,7 @@ def test_a_table_keeps_its_cells_and_each_row_can_be_made_again(tmp_path, monkey
     assert len(rows) == 8
 
     model, data = dj.load(MLP), dj.data.open_dataset("ring", labelled=True)
-    labels = data.batch(1, 0, 2 * comparison.MAX_HELD_SMALL).cond[:103]
+    labels = compare.labels_like(model, data, 103)
     x = dj.sample(model, KEY, 103, "ddim", 3, grid="karras", cond=labels)
     exact = dj.sample(model, KEY, 16, "unipc", 400, cond=labels[:16])
     reference = np.concatenate([batch.x for batch in data.chunks(256, 500)])

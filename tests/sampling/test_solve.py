@@ -103,8 +103,11 @@ def test_two_lanes_give_the_samples_of_one(monkeypatch):
     model = dj.exact.gaussian_mixture(VP, normal(3, 2, 2, 1), [0.3, 0.2, 0.4])
     whole = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
     monkeypatch.setattr(lanes, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
     assert lanes.count(model, len(whole), whole.devices()) == 2
+    # The user's function may have a target for each example.
+    assert lanes.count(dj.guidance.guide(model, print), len(whole), whole.devices()) == 1
+    assert lanes.count(dj.guidance.clip(model), len(whole), whole.devices()) == 2
     halves = dj.sample(model, KEY, 8, "ddpm", 5, cond=np.arange(8) % 3)
     np.testing.assert_allclose(halves, whole, atol=1e-6)
 

@@ -99,6 +99,12 @@ def test_a_failed_background_save_is_an_error(tmp_path, monkeypatch):
     assert RunFolder(tmp_path).steps() == [2]
 
 
+def test_checkpoints_that_were_kept_on_purpose_survive_a_lower_keep(tmp_path):
+    dj.train(LINEAR, RING, out=tmp_path, steps=4, checkpoint_every=1, keep=None)
+    dj.train(LINEAR, RING, out=tmp_path, steps=8, checkpoint_every=1, keep=2)
+    assert RunFolder(tmp_path).steps() == [1, 2, 3, 4, 7, 8]
+
+
 @pytest.mark.parametrize(
     ("shape", "network"),
     [((40, 72), {"name": "unet", "channels": [8, 8], "attention": []}), ((16,), "mlp")],

@@ -126,7 +126,7 @@ def test_lanes_train_as_the_whole_batch_does_and_resume_bit_for_bit(monkeypatch,
     train = functools.partial(dj.train, spec, data, batch_size=32, stratified=True, optimizer=sgd)
     whole = train(steps=4)
     monkeypatch.setattr(lanes, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
     monkeypatch.setattr(lanes, "run", lambda f, halves: seen.append(halves) or run(f, halves))
     in_lanes = train(steps=4)
     assert [len(half) for half in seen[0]] == [2, 2]

@@ -10,6 +10,7 @@ from scipy import fft
 
 import diffuse_jax as dj
 from diffuse_jax.launch.cli import main
+from diffuse_jax.models.fingerprint import fingerprint
 from diffuse_jax.sampling import saved
 from diffuse_jax.sampling.bands import Bands
 from diffuse_jax.tuning import methods, search
@@ -155,6 +156,28 @@ def test_a_saved_plan_is_found_by_name_and_refuses_any_other_model(tuned, tmp_pa
     (tmp_path / "cut.npz").write_bytes(path.read_bytes()[:300])
     with pytest.raises(dj.UsageError, match="Cannot read"):
         dj.load_plan(tmp_path / "cut.npz", model)
+
+
+def test_a_plan_refuses_labels_that_it_never_saw(tuned):
+    model, plan = tuned
+    with pytest.raises(dj.UsageError, match="not fitted for the label 1"):
+        dj.sample(model, KEY, 2, plan, cond=[-1, 1])
+
+
+def test_the_fingerprint_sees_every_weight_and_wrapper_but_no_precision():
+    model = dj.load(FIXTURES / "unet")
+    leaves, structure = jax.tree.flatten(model.weights)
+    i = np.argmax([leaf.size for leaf in leaves])
+    leaves[i] = leaves[i].at[(-1,) * leaves[i].ndim].add(1)
+    models = [
+        model,
+        model.with_weights(structure.unflatten(leaves)),
+        *(dj.guidance.guide(model, print, on=on) for on in ("x", "x0")),
+        *(dj.guidance.mmps(model, print, 0.1, iterations=k) for k in (1, 9)),
+    ]
+    assert len(set(map(fingerprint, models))) == len(models)
+    for model in models:
+        assert fingerprint(model.astype("bfloat16").prepared()) == fingerprint(model)
 
 
 def test_plan_format_1_gives_what_it_gave():
