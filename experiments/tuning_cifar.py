@@ -27,7 +27,7 @@ from diffuse_jax.sampling.saved import saved_plans
 from diffuse_jax.tuning import methods, rivals, teacher
 from experiments import plots
 
-MODEL, BUDGETS = "google/ddpm-cifar10-32", (5, 10, 13, 20)
+MODEL = "google/ddpm-cifar10-32"
 SPACINGS = [
     {"timestep_spacing": "linspace"},
     {"timestep_spacing": "trailing"},
@@ -85,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--n", type=int, default=48)
+    parser.add_argument("--budgets", type=int, nargs="+", default=[5, 10, 13, 20])
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     model = dj.load(MODEL).prepared()
@@ -105,7 +106,7 @@ def main() -> None:
 
     for plan in saved_plans(model):
         record("tuned", plan.nfe, np.asarray(dj.solve(model, noise, plan, batch_size=16)), "tuned")
-    for nfe in BUDGETS:
+    for nfe in args.budgets:
         tried = [as_method(model.process, *setting, nfe) for setting in settings()]
         best = rivals.best_rival(network, [m for m in tried if np.isfinite(m.table).all()], truth)
         x = teacher.combine(best.table[-1], network.run([best], rows)[0])
