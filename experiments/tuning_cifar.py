@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--n", type=int, default=48)
-    parser.add_argument("--budgets", type=int, nargs="+", default=[5, 10, 13, 20])
+    parser.add_argument("--budgets", type=int, nargs="+", default=[5, 9, 10, 13, 20])
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     model = dj.load(MODEL).prepared()
@@ -112,14 +112,20 @@ def main() -> None:
         x = teacher.combine(best.table[-1], network.run([best], rows)[0])
         record("diffusers' best scheduler", nfe, x, f"of {len(tried)}: {best.name}")
 
-    figure, (ax,) = plots.panels(f"{MODEL}, {args.n} images", width=5.4)
+    draw(curves, args.n, args.out / "tuned-error.png")
+    plots.save(plots.picture_rows(shown), args.out / "tuned-images.png")
+
+
+def draw(curves: dict[str, list[Any]], n: int, path: Path) -> None:
+    figure, (ax,) = plots.panels(f"{MODEL}, {n} images", width=5.4)
     for (label, points), colour in zip(curves.items(), ("#1f4e8c", "#d1495b"), strict=True):
         ax.errorbar(*zip(*points, strict=True), label=label, color=colour, marker="o", markersize=4)
-    ax.set(xlabel="network calls", ylabel="RMS error against the converged ODE", yscale="log")
+    ax.set(xlabel="network calls", ylabel="RMS error against the ODE", yscale="log")
     figures.calls_axis(ax)
-    ax.grid(alpha=0.25, which="both")
-    plots.save(figure, args.out / "tuned-error.png")
-    plots.save(plots.picture_rows(shown), args.out / "tuned-images.png")
+    ax.set_xticks([4, 5, 6, 8, 10, 13, 20])
+    ax.set_yticks([0.01, 0.02, 0.05, 0.1], ["0.01", "0.02", "0.05", "0.1"])
+    ax.grid(alpha=0.25)
+    plots.save(figure, path)
 
 
 if __name__ == "__main__":

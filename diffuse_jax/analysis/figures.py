@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import NullFormatter
 
 from diffuse_jax.analysis.results import MEASURES, Comparison
 
@@ -66,7 +66,7 @@ def calls_axis(ax: Any) -> None:
     ax.xaxis.set_major_locator(
         matplotlib.ticker.LogLocator(subs=(1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7))
     )
-    ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
 def samples(sets: Mapping[str, np.ndarray], like: np.ndarray, size: float = 2.6) -> Figure:

@@ -74,10 +74,12 @@ def test_a_mistyped_folder_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
         dj.load("runs")
 
 
-@pytest.mark.parametrize("name", ["mlp", pytest.param("unet", marks=pytest.mark.slow)])
-def test_format_1_opens_and_resumes_from_a_moved_relative_path(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "mlp"), pytest.param(1, "unet", marks=pytest.mark.slow), (2, "mlp")]
+)
+def test_each_format_opens_and_resumes_from_a_moved_path(tmp_path, monkeypatch, version, name):
     """The fixtures were written once, with the outputs of the time. Never write them again."""
-    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES.with_name(f"format-{version}"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     then = np.load(f"{name}-outputs.npz")
     for ema in (False, 0.999, 0.05):
