@@ -13,8 +13,14 @@ from experiments.benchmark import peers
 from experiments.benchmark.timing import MODEL, PRECISION, race
 
 # The cheapest of each side that reaches an error of 0.05, from experiments/tuning_cifar.py.
-OUR_CALLS, THEIR_CALLS = 4, 10
-THEIR_BEST = functools.partial(diffusers.UniPCMultistepScheduler, solver_order=2)
+OUR_CALLS, THEIR_CALLS = 4, 9
+THEIR_BEST = functools.partial(
+    diffusers.UniPCMultistepScheduler,
+    solver_order=3,
+    solver_type="bh1",
+    timestep_spacing="trailing",
+    final_sigmas_type="sigma_min",
+)
 DDIM = functools.partial(diffusers.DDIMScheduler, clip_sample=False, timestep_spacing="trailing")
 
 
