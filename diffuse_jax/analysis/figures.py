@@ -55,9 +55,18 @@ def errors(
         if values:
             ax.set(yscale="log" if min(values) > 0 else "linear")
             calls_axis(ax)
+            if min(values) > 0:  # 30, not 3 × 10¹.
+                ax.yaxis.set(major_formatter="{x:g}", minor_formatter=_PlainLog())
         ax.grid(alpha=0.25)
     figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)
     return figure
+
+
+class _PlainLog(matplotlib.ticker.LogFormatter):
+    """Labels the minor ticks that Matplotlib would, as plain numbers."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
 
 
 def calls_axis(ax: Any) -> None:

@@ -1,6 +1,7 @@
 """The CIFAR-10 UNet: time for equal calls, and for an equal error."""
 
 import argparse
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 import diffuse_jax as dj
+from diffuse_jax.sampling import saved
 from experiments.benchmark import peers
 from experiments.benchmark.timing import MODEL, PRECISION, race
 
@@ -57,3 +59,12 @@ def run(args: argparse.Namespace) -> None:
     networks = dict([networks.popitem()])
     title = "An error of 0.05 at batch 16, for each image"
     contest(title, 16, 16, THEIR_BEST, THEIR_CALLS, sampler="tuned", nfe=OUR_CALLS)
+
+    plan = saved.find(model, "tuned", 10)
+    idle = dj.Model(model.process, lambda params, x, t, cond: x / 2, None, model.shape)
+    x = np.zeros((16, *model.shape), np.float32)
+    runs = {
+        "with the network": lambda: dj.solve(model, x, plan),
+        "with none": lambda: dj.solve(idle, x, dataclasses.replace(plan, fit=None), batch_size=8),
+    }
+    race("The tuned plan of 10 calls at batch 16, for each image", runs, 1, 16)
