@@ -53,10 +53,13 @@ def main() -> None:
         broken, whole = Path(folder, "broken"), Path(folder, "whole")
         np.savez(Path(folder, "points.npz"), *dj.data.open_dataset("ring", True).batch(0, 0, 1000))
         run, in_saves = RunFolder(broken), 0
-        for _ in range(args.kills):
-            process = start(broken, 10**6, 25)
+        for kill in range(args.kills):
+            before, process = run.steps(), start(broken, 10**6, 25)
             assert process.stdout.readline(), process.communicate()
-            time.sleep(rng.uniform(0, 3))
+            # One kill in five falls in the start-up, and the others once steps are being saved.
+            while kill % 5 != 4 and run.steps() == before and process.poll() is None:
+                time.sleep(0.05)
+            time.sleep(rng.uniform(0, 1))
             assert process.poll() is None, process.communicate()
             process.kill()
             process.communicate()

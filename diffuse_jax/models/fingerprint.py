@@ -67,7 +67,7 @@ def _name(function: Any) -> str:
 def _checksum(array: Any, dtype: Any) -> int:
     if (key := (id(array), dtype)) in _CHECKSUMS:
         return _CHECKSUMS[key]
-    checksum = zlib.crc32(np.asarray(array, dtype).tobytes())
+    checksum = zlib.crc32(np.ascontiguousarray(array, dtype).view(np.uint8).data)
     if isinstance(array, jax.Array):
         _CHECKSUMS[key] = checksum
         weakref.finalize(array, _CHECKSUMS.pop, key, None)
