@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--n", type=int, default=48)
-    parser.add_argument("--budgets", type=int, nargs="+", default=[5, 9, 10, 13, 20])
+    parser.add_argument("--budgets", type=int, nargs="+", default=[5, 8, 9, 10, 13, 20])
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     model = dj.load(MODEL).prepared()
