@@ -14,10 +14,9 @@ COUNTS = {"cifar10": 35_746_307, "cifar10-score-sde": 61_804_419, "cifar10-edm":
 
 @pytest.fixture
 def source(tmp_path):
-    """Pixels of ±0.5, whose spread is the one that EDM assumes."""
-    np.save(
-        tmp_path / "x.npy", np.random.default_rng(0).choice(np.uint8([64, 191]), (8, 32, 32, 3))
-    )
+    """Flat images of ±0.5: the spread that EDM assumes, and structure that its skip cannot use."""
+    colours = np.random.default_rng(0).choice(np.uint8([64, 191]), (8, 1, 1, 3))
+    np.save(tmp_path / "x.npy", np.tile(colours, (1, 32, 32, 1)))
     return f"data.source={tmp_path / 'x.npy'}"
 
 
