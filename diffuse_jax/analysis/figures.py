@@ -53,9 +53,9 @@ def errors(
             lines["sampling floor"] = ax.axhline(comparison.floor, color="black", linestyle=":")
         ax.set(xlabel="network calls", ylabel=MEASURES[measure])
         if values:
-            ax.set(yscale="log" if min(values) > 0 else "linear")
             calls_axis(ax)
-            if min(values) > 0:  # 30, not 3 × 10¹.
+            if min(values) > 0:
+                ax.set(yscale="log")
                 ax.yaxis.set(major_formatter="{x:g}", minor_formatter=_PlainLog())
         ax.grid(alpha=0.25)
     figure.legend(lines.values(), lines, loc="outside right center", frameon=False, fontsize=9)

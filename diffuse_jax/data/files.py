@@ -137,7 +137,7 @@ def _fit(data: ArrayDataset, request: Request, source: str) -> ArrayDataset:
 def _check_size(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
-    sides = size if isinstance(size, Sequence) and not isinstance(size, str) else (size, size)
+    sides = size if isinstance(size, Sequence) else (size, size)
     if len(sides) != 2 or isinstance(size, str):
         raise UsageError(f"size must be one side or [height, width], got {size!r}.")
     height, width = (check_count("size", side, high=2**14) for side in sides)

@@ -84,8 +84,8 @@ def check(model: Model, config: CompareConfig, data: Dataset | None) -> None:
 def write_report(model: Model, config: CompareConfig, data: Dataset | None, job: Job) -> None:
     settings = _complete(model, config, data)
     seeds, labels = settings.seeds or [job.seed], labels_like(model, data, settings.n)
-    samplers, examples = list(settings.samplers), None
-    if settings.tuned and "tuned" not in samplers:
+    samplers, examples = saved.expand(model, settings.samplers), None
+    if settings.tuned and "tuned" not in settings.samplers:
         samplers += saved.usable_plans(model, labels)
     if data is not None:
         size = 2 * (comparison.MAX_HELD_SMALL if model.small else comparison.MAX_HELD)

@@ -60,16 +60,8 @@ def solve(
     x = tuple(map(model.check_batch, x)) if pair else model.check_batch(x)
     if pair and (len(x) != 2 or len(x[0]) != len(x[1])):
         raise UsageError("x must be a batch, or the pair of batches that dj.invert returned.")
-    method, times = schedule(
-        model.process,
-        _own(model, sampler, nfe, cond),
-        steps,
-        nfe,
-        times,
-        grid,
-        full and trajectory,
-        pair,
-    )
+    sampler, keep = _own(model, sampler, nfe, cond), full and trajectory
+    method, times = schedule(model.process, sampler, steps, nfe, times, grid, keep, pair)
     keys = None if key is None else example_keys(check_key(key), len(jax.tree.leaves(x)[0]), first)
     return _solve(model, method, times, x, keys, cond, full, trajectory, batch_size, progress)
 

@@ -98,9 +98,8 @@ class TrainSettings:
 
 
 def _are_betas(betas: Any) -> bool:
-    return (
-        isinstance(betas, list | tuple) and len(betas) == 2 and _are_rates([b for b in betas if b])
-    )
+    pair = isinstance(betas, list | tuple) and len(betas) == 2
+    return pair and _are_rates([beta for beta in betas if beta != 0])
 
 
 def _are_rates(rates: Any) -> bool:

@@ -28,7 +28,8 @@ from diffuse_jax.tuning.surrogate import Surrogate
 from diffuse_jax.tuning.teacher import Network, combine, trajectories
 
 MAX_CALLS, MAX_BYTES, MIN_EXAMPLES = 32, 2**34, 16
-_PILOTS, _MANY = 3, 8
+_PILOTS = 3
+_MANY_LABELS = 8
 
 
 def tune(
@@ -155,7 +156,9 @@ def _served(model: Model, cond: Any) -> tuple[int, ...] | None:
         return None
     cond = cond.cond if isinstance(cond, Observation) else cond
     seen = set(np.unique(-1 if cond is None else cond).tolist())
-    return tuple(sorted(seen | set(range(model.classes) if len(seen - {-1}) >= _MANY else ())))
+    if len(seen - {-1}) >= _MANY_LABELS:
+        seen.update(range(model.classes))
+    return tuple(sorted(seen))
 
 
 def _labels(model: Model, classes: int, n: int) -> np.ndarray:

@@ -133,3 +133,9 @@ def test_lanes_train_as_the_whole_batch_does_and_resume_bit_for_bit(monkeypatch,
     chex.assert_trees_all_close(in_lanes.params, whole.params, atol=1e-6)
     train(steps=2, out=tmp_path)
     chex.assert_trees_all_equal(train(steps=4, out=tmp_path).params, in_lanes.params)
+
+
+def test_a_beta_may_be_zero_but_not_missing():
+    dj.training.TrainSettings(betas=[0, 0.99]).check()
+    with pytest.raises(dj.UsageError, match=r"train\.betas"):
+        dj.training.TrainSettings(betas=[None, 0.99]).check()
